@@ -1,0 +1,47 @@
+"""How kernels are compiled and cached, decided once."""
+
+import functools
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from types import FunctionType
+from typing import Any, TypeVar
+
+import numba
+from numba.extending import register_jitable
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
+
+
+@functools.cache
+def _source_digest() -> str:
+    """Numba's cache misses edits to a callee in another file, so its key covers all of them."""
+    package = Path(__file__).parent.parent
+    digest = hashlib.sha256()
+    for path in sorted([*package.glob("*.py"), *package.glob("_cpu/*.py")]):
+        source = path.read_bytes()
+        if b"@jitable" in source or b"numba" in source or path.parent != package:
+            digest.update(source)
+    return digest.hexdigest()[:12]
+
+
+def jitable(function: F) -> F:
+    """Leaves a function plain Python, and lets kernels call it."""
+    return register_jitable(**_OPTIONS)(function)
+
+
+def kernel(function: Any, variant: str = "", **options: Any) -> Any:
+    """A compiled entry point, cached on disk.
+
+    Call it with one set of argument types, and name a `variant` for each other set: processes
+    that add different signatures to one cache index at the same time can mix them up.
+    """
+    copy = FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
+    suffix = hashlib.sha256(f"{_source_digest()}{variant}{options}".encode()).hexdigest()[:16]
+    copy.__qualname__ = f"{function.__name__}_{suffix}"  # Numba names the cache files after it
+    try:
+        return numba.njit(copy, cache=True, **_OPTIONS, **options)
+    except RuntimeError:  # no folder is writable
+        return numba.njit(copy, **_OPTIONS, **options)

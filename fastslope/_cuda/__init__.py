@@ -1,0 +1,1 @@
+"""The CUDA back end: the code that builds and launches the sources in `fastslope.kernels`."""

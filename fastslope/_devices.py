@@ -1,0 +1,51 @@
+"""Where arrays live. The layers above a `Device` never ask which kind they have."""
+
+import functools
+import importlib
+import re
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+
+Array = Any  # a NumPy or CuPy array
+
+
+class Device:
+    """The CPU. `fastslope._cuda.device` overrides each member for a GPU."""
+
+    name = "cpu"
+    package = "fastslope._cpu"
+    xp: Any = np
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return device_named, (self.name,)
+
+    def backend(self, subject: str) -> Any:
+        """This device's module for a subject; both packages have modules of the same names."""
+        return _import(f"{self.package}.{subject}")
+
+    def active(self, source: Any = None) -> AbstractContextManager[Any]:
+        """Makes this device current, with the stream of the framework that `source` is from."""
+        return nullcontext()
+
+    def to_host(self, array: Array) -> np.ndarray:
+        """The array in host memory, which is the array itself if it is there already."""
+        return array
+
+
+CPU = Device()
+_import = functools.cache(importlib.import_module)
+
+
+def device_named(name: str) -> Device:
+    """The device that a `device=` argument names."""
+    match = re.fullmatch(r"cpu|cuda(?::(\d+))?", str(name))
+    if match is None:
+        raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N', got {name!r}")
+    if match[0] == "cpu":
+        return CPU
+    return _import("fastslope._cuda.device").cuda_device(int(match[1]) if match[1] else None)
