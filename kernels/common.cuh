@@ -1,0 +1,87 @@
+// What every program starts with. It needs no CUDA header, so NVRTC alone can build it.
+// THREADS, the block size, is defined by the Python side, which also launches with it.
+
+#define KERNEL extern "C" __global__ void __launch_bounds__(THREADS)
+#define DEVICE __device__ __forceinline__
+#define INF __longlong_as_double(0x7ff0000000000000LL)
+#define NOT_A_NUMBER __longlong_as_double(0x7ff8000000000000LL)
+
+using i64 = long long;
+using u64 = unsigned long long;
+using u32 = unsigned int;
+using u16 = unsigned short;
+using u8 = unsigned char;
+
+constexpr int WARP = 32;
+constexpr u32 ALL_LANES = 0xffffffffu;
+
+template <class T, int N>
+struct Tuple {
+    T items[N ? N : 1];
+    DEVICE T& operator[](int i) { return items[i]; }
+    DEVICE const T& operator[](int i) const { return items[i]; }
+};
+
+struct Half { u16 bits; };
+struct BFloat16 { u16 bits; };
+
+#ifdef __CUDACC__
+DEVICE float half_bits_to_float(u16 bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+}
+
+// Rounds to nearest.
+DEVICE u16 float_to_half_bits(float value) {
+    u16 bits;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+    return bits;
+}
+#endif
+
+DEVICE float widen(Half value) { return half_bits_to_float(value.bits); }
+DEVICE float widen(BFloat16 value) { return __uint_as_float((u32)value.bits << 16); }
+DEVICE float widen(float value) { return value; }
+DEVICE double widen(double value) { return value; }
+
+DEVICE i64 thread_in_grid() { return (i64)blockIdx.x * THREADS + threadIdx.x; }
+DEVICE i64 threads_in_grid() { return (i64)gridDim.x * THREADS; }
+
+// The value that another lane holds. T is any struct of whole words; the whole warp must call.
+template <class T>
+DEVICE T from_lane(T value, int lane) {
+    static_assert(sizeof(T) % 4 == 0, "a shuffle moves whole words");
+    u32 words[sizeof(T) / 4];
+    memcpy(words, &value, sizeof(T));
+#pragma unroll
+    for (int i = 0; i < (int)(sizeof(T) / 4); i++) words[i] = __shfl_sync(ALL_LANES, words[i], lane);
+    memcpy(&value, words, sizeof(T));
+    return value;
+}
+
+// Joins the threads' values in thread order, always by the same tree, and gives each the result.
+// The whole block must call.
+template <class T, class Join>
+DEVICE T block_reduce(T value, Join join) {
+    __shared__ T of_warp[THREADS / WARP];
+    const int lane = threadIdx.x % WARP;
+#pragma unroll 1
+    for (int step = 1; step < WARP; step *= 2) {
+        const T later = from_lane(value, (lane + step) % WARP);
+        if (lane % (2 * step) == 0) value = join(value, later);
+    }
+    if (THREADS == WARP) return from_lane(value, 0);
+    if (lane == 0) of_warp[threadIdx.x / WARP] = value;
+    __syncthreads();
+    value = of_warp[0];
+#pragma unroll 1
+    for (int warp = 1; warp < THREADS / WARP; warp++) value = join(value, of_warp[warp]);
+    __syncthreads();
+    return value;
+}
+
+template <class T>
+DEVICE T block_sum(T value) {
+    return block_reduce(value, [](T a, T b) { return a + b; });
+}

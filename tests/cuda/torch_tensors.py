@@ -1,0 +1,52 @@
+"""Torch CUDA tensors for the `cuda` fixture. Under emulation a CPU tensor poses as one."""
+
+import pytest
+
+from tests.cuda import fake_cupy
+
+
+def cuda_torch(place, monkeypatch):
+    """Torch; a function that moves a tensor to the device; and one that makes a stream current."""
+    torch = pytest.importorskip("torch")
+    if place.kind == "gpu":
+        if not torch.cuda.is_available():
+            pytest.skip("this torch has no CUDA")
+        return (
+            torch,
+            torch.Tensor.cuda,
+            lambda s: torch.cuda.stream(torch.cuda.ExternalStream(s.ptr)),
+        )
+
+    class Posing(torch.Tensor):
+        is_cuda = True
+
+        def get_device(self):
+            return 0
+
+        def numpy(self, **options):
+            raise TypeError("can't convert cuda:0 device type tensor to numpy")
+
+        def cpu(self):
+            fake_cupy._wait("download")
+            return self.as_subclass(torch.Tensor).clone()
+
+        def item(self):
+            return self.cpu().item()
+
+    class OnStream:
+        address = 0
+
+        def __init__(self, stream):
+            self.stream = stream
+
+        def __enter__(self):
+            OnStream.address = self.stream.ptr
+
+        def __exit__(self, *error):
+            OnStream.address = 0
+
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(
+        torch._C, "_cuda_getCurrentRawStream", lambda index: OnStream.address, raising=False
+    )
+    return torch, lambda tensor: tensor.clone().as_subclass(Posing), OnStream
