@@ -1,0 +1,180 @@
+"""JSON Lines, and JSON documents that hold lists of records or of numbers."""
+
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import jiter
+import polars as pl
+
+from fastslope.logs._log import LogError
+from fastslope.logs._names import is_known, label_kind
+from fastslope.logs._table import Table, batches, entry_place, line_place, unique_names
+
+Record = dict[str, Any]
+
+_RECORD_LINE = re.compile(r'^[ \t]*\{[ \t]*"', re.MULTILINE)
+
+
+def parse(text: str) -> Any:
+    return jiter.from_json(text.encode(), allow_inf_nan=True, cache_mode="keys")
+
+
+def is_valid(text: str) -> bool:
+    try:
+        parse(text)
+    except ValueError:
+        return False
+    return True
+
+
+def starts_record(line: str) -> bool:
+    return _RECORD_LINE.match(line) is not None
+
+
+def read_lines(text: str, notes: list[str]) -> Table:
+    """One record a line. Other lines, such as a title, count as empty records."""
+    skipped: set[int] = set()
+
+    def parsed() -> Iterator[list[Record]]:
+        line_number = 1
+        for batch in batches(text):
+            records = _whole_batch(batch) or [
+                _record(line.strip(), number, skipped)
+                for number, line in enumerate(batch.split("\n"), line_number)
+            ]
+            line_number += len(records)
+            yield records
+
+    table = _records(parsed, line_place(1))
+    if skipped:
+        notes.append(f"Skipped {len(skipped):,} lines that are not JSON, from line {min(skipped)}.")
+    return table
+
+
+def _whole_batch(batch: str) -> list[Record] | None:
+    try:
+        records = parse("[" + batch.replace("\n", ",") + "]")
+    except ValueError:
+        return None
+    whole = len(records) == batch.count("\n") + 1 and set(map(type, records)) == {dict}
+    return records if whole else None
+
+
+def _record(line: str, number: int, skipped: set[int]) -> Record:
+    if line.startswith("{"):
+        try:
+            return parse(line.removesuffix(","))
+        except ValueError as error:
+            cause = str(error).replace("line 1 ", "")
+            raise LogError(f"line {number:,} is not valid JSON: {cause}") from error
+    if line:
+        skipped.add(number)
+    return {}
+
+
+def read_document(text: str, notes: list[str]) -> list[Table]:
+    try:
+        document = parse(text)
+    except ValueError as error:
+        raise LogError(f"invalid or unfinished JSON: {error}") from error
+    return list(_tables(document, "", notes))
+
+
+def _tables(node: Any, path: str, notes: list[str]) -> Iterator[Table]:
+    if isinstance(node, list):
+        kinds = set(map(type, node))
+        if kinds == {dict}:
+            runs = [node[start : start + 2000] for start in range(0, len(node), 2000)]
+            prefix = "" if path in ("", "log_history") else f"{path}/"
+            yield _records(lambda: runs, entry_place, prefix)
+        elif kinds == {list} and len(set(map(len, node))) == 1:
+            names = unique_names([""] * len(node[0]))
+            if not path and len(names) == 3 and _is_clock(node[0][0]):
+                names = ["wall time", "step", "value"]  # TensorBoard's JSON export
+            records = [dict(zip(names, row, strict=True)) for row in node]
+            yield _records(lambda: [records], entry_place, path and f"{path}/")
+        elif kinds and not kinds & {dict, list}:
+            yield _columns({path or "value": node}, entry_place)
+    elif isinstance(node, dict):
+        if "step_interval" in node and isinstance(values := node.get("values"), dict):
+            # Megatron's golden values list every step, with "nan" where none was recorded.
+            kept = {step: value for step, value in values.items() if value != "nan"}
+            note = 'Steps whose entry is the text "nan" count as not recorded.'
+            if len(kept) < len(values) and note not in notes:
+                notes.append(note)
+            yield _columns({"step": list(kept), path: list(kept.values())}, entry_place)
+            return
+        by_length: dict[int, dict[str, list[Any]]] = {}
+        for key, child in node.items():
+            name = f"{path}/{key}" if path else key
+            if isinstance(child, list) and child and not isinstance(child[0], dict | list):
+                by_length.setdefault(len(child), {})[name] = child
+            else:
+                yield from _tables(child, name, notes)
+        yield from (_columns(columns, entry_place) for columns in by_length.values())
+
+
+def _is_clock(value: Any) -> bool:
+    return isinstance(value, float) and value > 1e9
+
+
+def _columns(columns: dict[str, list[Any]], place: Callable[[int], str]) -> Table:
+    return Table(list(columns), lambda name: _series(columns[name]), place)
+
+
+def _records(
+    source: Callable[[], Iterable[list[Record]]], place: Callable[[int], str], prefix: str = ""
+) -> Table:
+    """Keeps the columns that are likely to be asked for; the rest cost a second pass."""
+    names, columns = _gathered(source(), lambda name: is_known(name) or label_kind(name))
+
+    def cells(name: str) -> pl.Series:
+        key = name.removeprefix(prefix)
+        if key not in columns:
+            columns.update(_gathered(source(), lambda _: True)[1])
+        return _series(columns[key])
+
+    return Table([prefix + name for name in names], cells, place)
+
+
+def _gathered(
+    source: Iterable[list[Record]], wanted: Callable[[str], Any]
+) -> tuple[list[str], dict[str, list[Any]]]:
+    names: dict[str, None] = {}
+    columns: dict[str, list[Any]] = {}
+    nested: set[str] = set()
+    rows = 0
+    for records in source:
+        keys = set().union(*records)
+        for key in keys - names.keys() - nested:
+            if isinstance(next(r[key] for r in records if key in r), dict):
+                nested.add(key)
+        if keys & nested:
+            records = [dict(_flattened(record)) for record in records]
+            keys = set().union(*records)
+        if not keys <= names.keys():
+            for name in dict.fromkeys(itertools.chain.from_iterable(records)):
+                if name not in names and wanted(name):
+                    columns[name] = [None] * rows
+                names[name] = None
+        for name, values in columns.items():
+            values.extend(map(dict.get, records, itertools.repeat(name)))
+        rows += len(records)
+    return list(names), columns
+
+
+def _flattened(record: Record, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in record.items():
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{key}/")
+        else:
+            yield prefix + key, value
+
+
+def _series(values: list[Any]) -> pl.Series:
+    kinds = set(map(type, values)) - {type(None)}
+    if kinds <= {float, int}:
+        return pl.Series(values, dtype=pl.Float64, strict=False)
+    return pl.Series([None if value is None else str(value) for value in values], dtype=pl.String)

@@ -1,0 +1,123 @@
+"""What every reader returns, and how its cells become numbers."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import polars as pl
+
+from fastslope.logs._log import LogError, quoted
+
+NONFINITE = r"(?i:[-+]?(?:nan|inf(?:inity)?))"
+# Loose on purpose: it tells numbers from words, and `numbers` then reads them strictly.
+NUMBER = rf"(?:[-+−]?(?:[0-9]+(?:[.,][0-9]+)*\.?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?|{NONFINITE})"
+ABSENT = ("", "na", "n/a", "#n/a", "<na>", "none", "null", "-", "--")
+
+is_number = re.compile(NUMBER).fullmatch
+
+_GROUPED_BY_COMMAS = r"^[-+]?[1-9]\d{0,2}(,\d{3})+$"
+_GROUPED_INTEGER = r"^(0|[1-9]\d{0,2})([., \u00a0\u202f']\d{3})*$"
+
+
+@dataclass(frozen=True)
+class Table:
+    """Named columns of equal length, each made when asked for. A null is an absent entry."""
+
+    names: list[str]
+    cells: Callable[[str], pl.Series]
+    place: Callable[[int], str]
+    comma_is_decimal: bool = False
+
+    def numbers(self, name: str, *, counter: bool = False) -> pl.Series:
+        """A column as floats, or an error that names the first cell which is no number."""
+        cells = self.cells(name)
+        if cells.dtype != pl.String:
+            return cells.cast(pl.Float64)
+        if counter:
+            cells = _ungrouped(cells)
+        values = cells.cast(pl.Float64, strict=False)
+        if values.null_count() == cells.null_count():
+            return values
+        text = _tidied(cells)
+        if text.str.contains(",", literal=True).any():
+            text = self._without_commas(name, text)
+        values = text.cast(pl.Float64, strict=False)
+        self._refuse(name, values.is_null() & text.is_not_null(), "is not a number")
+        return values
+
+    def count(self, name: str) -> int:
+        """How many cells of a column look like numbers."""
+        cells = self.cells(name).drop_nulls()
+        if cells.dtype != pl.String:
+            return len(cells)
+        return int(_tidied(cells).str.contains(f"^{NUMBER}$").sum())
+
+    def _without_commas(self, name: str, text: pl.Series) -> pl.Series:
+        has_comma = text.str.contains(",", literal=True)
+        if text.str.contains(r",\d{3}\.").any():
+            return text.str.replace_all(r",(\d{3})\b", "$1")
+        grouped = text.str.contains(_GROUPED_BY_COMMAS)
+        if not self.comma_is_decimal and grouped.filter(has_comma).all():
+            self._refuse(name, grouped, "may have a decimal comma or a thousands separator")
+        if text.str.contains(r"\.\d{3},").any():
+            text = text.str.replace_all(r"\.(\d{3})\b", "$1")
+        points = text.str.contains(".", literal=True)
+        self._refuse(name, points, "has a point where other entries have a decimal comma")
+        return text.str.replace(",", ".", literal=True)
+
+    def _refuse(self, name: str, bad: pl.Series, problem: str) -> None:
+        if bad.any():
+            row = bad.arg_true()[0]
+            cell = quoted(self.cells(name)[row])
+            raise LogError(f"{self.place(row)}: {cell} in {quoted(name)} {problem}")
+
+
+def split_lines(text: str) -> pl.Series:
+    return pl.concat([pl.Series(batch.split("\n"), dtype=pl.String) for batch in batches(text)])
+
+
+def batches(text: str) -> Iterator[str]:
+    """Runs of whole lines, small enough that work on one stays in the processor's cache."""
+    start = 0
+    while (end := text.find("\n", start + (1 << 18))) >= 0:
+        yield text[start:end]
+        start = end + 1
+    yield text[start:]
+
+
+def entry_place(row: int) -> str:
+    return f"entry {row + 1:,}"
+
+
+def line_place(first: int) -> Callable[[int], str]:
+    return lambda row: f"line {first + row:,}"
+
+
+def unique_names(names: list[str]) -> list[str]:
+    """Names the unnamed by position and numbers the repeated, so that none hides another."""
+    seen: dict[str, int] = {}
+    result = []
+    for position, given in enumerate(names, 1):
+        name = given.strip() or f"column {position}"
+        seen[name] = seen.get(name, 0) + 1
+        result.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
+    return result
+
+
+def _tidied(cells: pl.Series) -> pl.Series:
+    text = cells.str.strip_chars().str.replace_all("−", "-", literal=True)
+    wrapped = r"^(?:tensor\(|np\.float\d+\(|tf\.Tensor\()([^,)]*)[,)].*$"
+    if text.str.ends_with(")").any():
+        text = text.str.replace(wrapped, "$1")
+    return text.set(text.str.to_lowercase().is_in(ABSENT).fill_null(False), None)
+
+
+def _ungrouped(cells: pl.Series) -> pl.Series:
+    """Steps written as 1,000 or 1.000 are whole numbers when every entry reads that way."""
+    separator = r"[., \u00a0\u202f']"
+    if cells.str.contains(_GROUPED_INTEGER).all():
+        grouped = cells.str.contains(separator)
+        fixed_decimals = cells.str.contains(r"^0\D").any() or grouped.all()
+        if grouped.any() and not (fixed_decimals and cells.str.contains(r"\.").any()):
+            return cells.str.replace_all(separator, "")
+    return cells
