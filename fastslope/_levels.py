@@ -1,0 +1,30 @@
+"""Where a few losses lie and how widely, in terms that no spike can move."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from fastslope._stateful import saved_array
+
+
+def median(values: Iterable[float]) -> float:
+    """The lower median, which is one of the values."""
+    ordered = sorted(values)
+    return ordered[(len(ordered) - 1) // 2]
+
+
+def level_and_spread(values: Iterable[float]) -> tuple[float, float]:
+    """The median, and the distance from the 10% quantile to the 90% one."""
+    ordered = sorted(values)
+    last = len(ordered) - 1
+    tail = (last + 5) // 10
+    return ordered[last // 2], ordered[last - tail] - ordered[tail]
+
+
+def saved_floats(name: str, array: Any, most: int) -> list[float]:
+    """A state's short series, checked."""
+    values = saved_array(name, array, (len(array),), np.float64)
+    if len(values) > most:
+        raise ValueError(f"state's {name} holds {len(values):,} values, but at most {most:,} fit")
+    return values.tolist()

@@ -1,0 +1,45 @@
+"""What a `save=` callback returned, as plain data that a state file can hold, and back."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from fastslope._arrays import is_tensor
+
+_SEQUENCES = {"list": list, "tuple": tuple}
+
+
+def to_plain(value: Any) -> Any:
+    """Types that JSON would confuse become a pair of a tag and the content."""
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
+        return ["array" if isinstance(value, np.ndarray) else "scalar", np.array(value)]
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if is_tensor(value):
+        return ["tensor", value.numpy(force=True).copy()]
+    if isinstance(value, Mapping):
+        return ["dict", [[to_plain(key), to_plain(item)] for key, item in value.items()]]
+    if type(value) in _SEQUENCES.values():
+        return [type(value).__name__, [to_plain(item) for item in value]]
+    raise TypeError(
+        f"save() returned a {type(value).__name__}, which a state cannot hold; return numbers, "
+        "strings, NumPy arrays or torch tensors, alone or in dicts, lists and tuples"
+    )
+
+
+def from_plain(plain: Any) -> Any:
+    if not isinstance(plain, list):
+        return plain
+    tag, content = plain
+    if tag == "array":
+        return content.copy()
+    if tag == "scalar":
+        return content[()]
+    if tag == "tensor":
+        import torch
+
+        return torch.from_numpy(content.copy())
+    if tag == "dict":
+        return {from_plain(key): from_plain(item) for key, item in content}
+    return _SEQUENCES[tag](map(from_plain, content))

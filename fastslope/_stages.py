@@ -1,0 +1,88 @@
+"""Autopilot's schedule: one plateau test for each rate, and the rate at which to stop."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fastslope import _checks
+from fastslope._plateau import after_plateau
+from fastslope._stateful import State
+from fastslope._values import MAX_WINDOW
+from fastslope.events import Event
+from fastslope.scheduler import PlateauScheduler
+
+_PATIENCE = {"loss": 2000, "validation": 10}
+_LEAST_PATIENCE = 250
+_TEST_OPTIONS = ("probability", "quantile_discard", "min_improvement", "mode")
+
+
+class _PlateauTest(PlateauScheduler):
+    """Logs nothing, as Autopilot may make something else of a plateau."""
+
+    _kind = "PlateauScheduler"
+
+    def poll(self) -> list[Event]:
+        return [self._event(plateau) for plateau in self._schedule.collect()]
+
+
+class Stages:
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self.monitor = _checks.choice("monitor", options["monitor"], tuple(_PATIENCE))
+        patience, min_lr = options["patience"], options["min_lr"]
+        if patience is not None:
+            patience = _checks.integer("patience", patience, 3, MAX_WINDOW)
+        self.patience = patience or _PATIENCE[self.monitor]
+        self.factor = _checks.real("factor", options["factor"], 0, 1, "()")
+        self.warmup = _checks.integer("warmup", options["warmup"])
+        self.options = {
+            **{name: options[name] for name in _TEST_OPTIONS},
+            "monitor": self.monitor,
+            "patience": patience,
+            "factor": self.factor,
+            "min_lr": None if min_lr is None else _checks.real("min_lr", min_lr, 0),
+            "warmup": self.warmup,
+        }
+        self.start_over(0)
+        self.options.update({name: self.test._options[name] for name in _TEST_OPTIONS})
+
+    def start_over(self, seen: int) -> None:
+        """Forgets the drops so far. `seen` counts the values that the schedule has ever had."""
+        self.drops = 0
+        self.floor: float | None = self.options["min_lr"]
+        self.empty_window(seen)
+
+    def empty_window(self, seen: int) -> None:
+        """By default the window halves with each drop, unless the run is a long one.
+
+        Most of what a lower rate gains comes at once, as the noise in the weights dies down.
+        """
+        patience = self.patience
+        if self.options["patience"] is None and self.monitor == "loss":
+            longer = min(max(seen // 8, patience) >> max(2 * self.drops - 1, 0), patience)
+            patience = max(longer, _LEAST_PATIENCE)
+        options = {name: self.options[name] for name in _TEST_OPTIONS}
+        warmup = max(self.warmup - seen, 0)
+        self.test = _PlateauTest(1.0, patience=patience, warmup=warmup, **options)
+
+    def drop(self, lr: float, seen: int) -> tuple[float, bool]:
+        """The next rate, and whether to stop instead."""
+        if self.floor is None:
+            self.floor = lr / 1000
+        self.drops += 1
+        self.empty_window(seen)
+        lower, stop = after_plateau(lr, self.factor, self.floor)
+        return lower, stop or lr == 0
+
+    def state(self) -> State:
+        test = self.test.state_dict()
+        return {**self.options, "drops": self.drops, "floor": self.floor, "test": test}
+
+
+def saved_stages(state: Mapping[str, Any]) -> Stages:
+    stages = Stages(state)
+    stages.drops = _checks.integer("state's drops", state["drops"])
+    if state["floor"] is not None:
+        stages.floor = _checks.real("state's floor", state["floor"], 0)
+    patience = _checks.integer("state's patience", state["test"]["patience"], 3, stages.patience)
+    stages.test = _PlateauTest(1.0, patience=patience)
+    stages.test.load_state_dict(state["test"])
+    return stages
