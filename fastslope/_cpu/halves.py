@@ -1,0 +1,78 @@
+"""Half precision as uint16, which is all that Numba knows of it. kernels/halves.cuh matches this.
+
+A store adds `noise`, a uint32, below the last bit kept and then truncates. Uniform noise makes the
+rounding unbiased, so updates smaller than that bit add up. `NEAREST` rounds to nearest instead.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import types
+from numba.extending import intrinsic
+
+from fastslope._cpu.jit import jitable
+
+NEAREST = 0x80000000
+# Element i's noise is `key + i * STRIDE`: new at each step, and evenly spread over the elements.
+STRIDE = 0x9E3779B9
+
+_SMALLEST_NORMAL = np.float32(2.0**-14)
+_EXPONENT_GAP = (127 - 15) << 23
+
+
+def _bitcast(source: Any, result: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.bitcast(arguments[0], context.get_value_type(result))
+
+    return intrinsic(lambda typing, value: (result(source), generate))
+
+
+_bits = _bitcast(types.float32, types.uint32)
+_float = _bitcast(types.uint32, types.float32)
+
+
+@jitable
+def noise_key(seed: float, step: float, array: int, store: int) -> Any:
+    """The finaliser of SplitMix64, on a blend of the four."""
+    z = np.uint64(seed) * np.uint64(0xD1342543DE82EF95) + np.uint64(step)
+    z = z * np.uint64(0x9E3779B97F4A7C15) + np.uint64(array * 256 + store)
+    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return np.uint32(z >> np.uint64(32))
+
+
+@jitable
+def from_bfloat16(bits: Any) -> Any:
+    return _float(np.uint32(bits) << 16)
+
+
+@jitable
+def to_bfloat16(value: Any, noise: Any) -> Any:
+    bits = np.uint32(_bits(value) + (noise >> 16)) if value == value else np.uint32(0x7FC00000)
+    return np.uint16(bits >> 16)
+
+
+@jitable
+def from_float16(bits: Any) -> Any:
+    magnitude = np.uint32((bits & 0x7FFF) << 13)
+    value = _float(magnitude + _EXPONENT_GAP)
+    if magnitude < 0x0400 << 13:
+        value = _float(magnitude + _EXPONENT_GAP + (1 << 23)) - _SMALLEST_NORMAL
+    if magnitude >= 0x7C00 << 13:
+        value = _float(magnitude | 0x7F800000)
+    return _float(_bits(value) | ((bits & 0x8000) << 16))
+
+
+@jitable
+def to_float16(value: Any, noise: Any) -> Any:
+    size = abs(value)
+    # Below the smallest normal, the spacing is that of the binade just above it.
+    small = size < _SMALLEST_NORMAL
+    lifted = size + _SMALLEST_NORMAL if small else size
+    gap = np.uint32(_EXPONENT_GAP + (1 << 23)) if small else np.uint32(_EXPONENT_GAP)
+    bits = np.uint32(np.uint32(_bits(lifted) - gap + (noise >> 19)) >> 13)
+    if size > np.float32(65504):
+        bits = np.uint32(0x7BFF) if size < np.float32(65520) else np.uint32(0x7C00)
+    if size != size:
+        bits = np.uint32(0x7E00)
+    return np.uint16(bits | ((_bits(value) >> 16) & 0x8000))

@@ -1,0 +1,44 @@
+"""Memory by address, in kernels. One kernel then serves any number of arrays of any shape."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+
+@intrinsic
+def pointer(typing: Any, address: Any, kind: Any) -> Any:
+    """`pointer(address, np.float32)[i]` reads or writes the `i`th float32 from there."""
+    result = types.CPointer(kind.instance_type)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(result))
+
+    return result(types.int64, kind), generate
+
+
+@intrinsic
+def word(typing: Any, address: Any, index: Any) -> Any:
+    """The `index`th int64 from an address."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        words = builder.inttoptr(arguments[0], ir.IntType(64).as_pointer())
+        return builder.load(builder.gep(words, [arguments[1]]))
+
+    return types.int64(types.int64, types.int64), generate
+
+
+# What `call` calls: it takes the address of a piece of work, a number, and the address of its sums.
+PIECE = types.void(types.int64, types.float64, types.int64)
+
+
+@intrinsic
+def call(typing: Any, function: Any, piece: Any, argument: Any, sums: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        address, *rest = arguments
+        kind = ir.FunctionType(ir.VoidType(), [value.type for value in rest])
+        builder.call(builder.inttoptr(address, kind.as_pointer()), rest)
+        return context.get_dummy_value()
+
+    return types.void(types.int64, *PIECE.args), generate

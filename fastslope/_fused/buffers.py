@@ -1,0 +1,87 @@
+"""Memory of our own that mirrors a layout, and its passage to and from saved state."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fastslope._devices import Array, Device
+from fastslope._fused.layout import ITEMSIZE, Layout, address_of, aligned_zeros, working
+from fastslope._stateful import Commit, saved_array
+
+# Rows are padded to this many elements, which keeps each aligned in any dtype.
+ROW_MULTIPLE = 32
+
+
+class Buffer:
+    """Zeros in the shape and memory order of each slot. With `rows`, that many copies of each."""
+
+    def __init__(self, layout: Layout, dtypes: Sequence[str], rows: int | None = None) -> None:
+        self.device, self.dtypes = layout.device, dtypes
+        pitches = [slot.size + -slot.size % ROW_MULTIPLE for slot in layout.slots]
+        sizes = [(rows or 1) * p * ITEMSIZE[d] for p, d in zip(pitches, dtypes, strict=True)]
+        self.memory = aligned_zeros(self.device, sum(sizes))
+        self.addresses, self.bits = [], []
+        base, start = address_of(self.memory), 0
+        for slot, dtype, pitch, size in zip(layout.slots, dtypes, pitches, sizes, strict=True):
+            block = self.memory[start : start + size].view(f"u{ITEMSIZE[dtype]}")
+            copies = block if rows is None else block.reshape(rows, pitch)
+            self.bits.append(slot.shaped(copies[..., : slot.size]))
+            self.addresses.append(base + start)
+            start += size
+
+    def saved(self) -> list[np.ndarray]:
+        return saved(self.device, self.bits, self.dtypes)
+
+    def loading(self, name: str, arrays: Any) -> Commit:
+        return loading(name, self.device, self.bits, self.dtypes, arrays)
+
+
+class Counters:
+    """A few float64 for each array. On the device, so that a captured step advances them."""
+
+    def __init__(self, layout: Layout, count: int) -> None:
+        self.device, arrays = layout.device, len(layout.slots)
+        self.memory = self.device.xp.zeros((arrays, count), np.float64)
+        self.addresses = [address_of(self.memory) + 8 * count * index for index in range(arrays)]
+
+    def read(self) -> np.ndarray:
+        return self.device.to_host(self.memory)
+
+    def write(self, values: Any) -> None:
+        with self.device.active():
+            self.memory[...] = self.device.xp.asarray(values, np.float64)
+
+
+def saved(device: Device, bits: Sequence[Array], dtypes: Sequence[str]) -> list[np.ndarray]:
+    """Host copies. Half precision is widened to float32, which is exact and needs no extra."""
+    copies = []
+    for array, dtype in zip(bits, dtypes, strict=True):
+        host = device.to_host(array)
+        if dtype == "bfloat16":
+            wide = np.array(host, np.uint32, order="C")
+            copies.append(np.left_shift(wide, 16, out=wide).view(np.float32))
+        else:
+            copies.append(np.array(host.view(dtype), working(dtype), order="C"))
+    return copies
+
+
+def loading(
+    name: str, device: Device, bits: Sequence[Array], dtypes: Sequence[str], arrays: Any
+) -> Commit:
+    """Checks what `saved` returned, and gives the action that copies it back."""
+    if len(arrays) != len(bits):
+        raise ValueError(f"state's {name} has {len(arrays)} arrays, but {len(bits)} are needed")
+    for target, dtype, array in zip(bits, dtypes, arrays, strict=True):
+        saved_array(name, array, target.shape, working(dtype))
+
+    def commit() -> None:
+        with device.active():
+            for target, dtype, array in zip(bits, dtypes, arrays, strict=True):
+                if dtype == "bfloat16":
+                    narrow = np.asarray(array.view(np.uint32) >> 16, np.uint16)
+                else:
+                    narrow = np.asarray(array, dtype).view(target.dtype)
+                target[...] = device.xp.asarray(narrow)
+
+    return commit

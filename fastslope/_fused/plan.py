@@ -1,0 +1,135 @@
+"""Orders a graph of symbols into statements: scalars once an array, then loops over elements."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from fastslope._fused import graph
+from fastslope._fused.graph import Cell, Given, Literal, Node, Stream
+from fastslope._fused.layout import HALVES
+
+
+class Sweep(NamedTuple):
+    """A pass over an array in the precision `real`, made if `when` holds.
+
+    It `stores` values to streams, and `then` others, whose streams see what was just stored.
+    It adds up the `squares` of some values in double precision.
+    """
+
+    when: Any
+    real: str
+    stores: Sequence[tuple[Stream, Any]] = ()
+    then: Sequence[tuple[Stream, Any]] = ()
+    squares: Sequence[Any] = ()
+
+
+class Statement(NamedTuple):
+    name: str
+    text: str
+    boolean: bool
+
+
+class Access(NamedTuple):
+    """A load into `value`, or a store of it. `row` names a scalar."""
+
+    operand: str
+    dtype: str
+    row: str | None
+    value: str
+    stores: bool
+
+
+class Loop(NamedTuple):
+    when: str
+    real: str
+    constants: list[Statement]  # scalars in the loop's precision
+    body: list[Statement | Access]
+    squares: list[str]
+
+    @property
+    def accesses(self) -> list[Access]:
+        return [line for line in self.body if isinstance(line, Access)]
+
+    @property
+    def rounded(self) -> list[Access]:
+        """The stores to half precision. Each has its own noise, by its place in this list."""
+        return [line for line in self.accesses if line.stores and line.dtype in HALVES]
+
+
+class Plan:
+    """All that a kernel does to one array.
+
+    `counts` are written once all scalars have been read. `noise` is the seed and the step count
+    behind stochastic rounding to half precision; without it, rounding is to nearest.
+    """
+
+    def __init__(
+        self,
+        sweeps: Sequence[Sweep],
+        counts: Sequence[tuple[Cell, Any]] = (),
+        noise: Sequence[Node] = (),
+    ) -> None:
+        self.scalars: list[Statement] = []
+        self.cells: dict[str, None] = {}  # the operands that scalars read, as an ordered set
+        self._named: dict[int, tuple[Node, str]] = {}
+        self.loops = [self._loop(sweep) for sweep in sweeps if sweep.when is not False]
+        self.counts = [(self._text(cell), self._scalar(graph.real(new))) for cell, new in counts]
+        rounds = any(loop.rounded for loop in self.loops)
+        self.noise = [self._scalar(node) for node in noise] if rounds else []
+        self.sums = any(loop.squares for loop in self.loops)
+
+    def _text(self, node: Node) -> str:
+        if isinstance(node, Cell | Given):
+            self.cells[node.operand] = None
+        return node.template.format(*map(self._scalar, node.arguments))
+
+    def _scalar(self, node: Node) -> str:
+        if id(node) not in self._named:
+            self._named[id(node)] = node, _define(self.scalars, "s", self._text(node), node.boolean)
+        return self._named[id(node)][1]
+
+    def _loop(self, sweep: Sweep) -> Loop:
+        loop = Loop(self._scalar(graph.truth(sweep.when)), sweep.real, [], [], [])
+        named: dict[int, tuple[Node, str]] = {}
+
+        def access(stream: Stream, value: str, stores: bool) -> Access:
+            row = None if stream.row is None else self._scalar(stream.row)
+            return Access(stream.operand, stream.dtype, row, value, stores)
+
+        def name(node: Node) -> str:
+            if id(node) in named:
+                return named[id(node)][1]
+            if isinstance(node, Literal):
+                return f"{sweep.real}({node.template})"
+            if isinstance(node, Stream):
+                result = f"v{len(loop.body)}"
+                loop.body.append(access(node, result, False))
+            elif node.varying:
+                text = node.template.format(*map(name, node.arguments))
+                result = _define(loop.body, "v", text, node.boolean)
+            else:
+                result = f"{self._scalar(node)}_{sweep.real}"
+                if all(constant.name != result for constant in loop.constants):
+                    loop.constants.append(Statement(result, self._scalar(node), node.boolean))
+            named[id(node)] = node, result
+            return result
+
+        for stores in (sweep.stores, sweep.then):
+            # The whole list is computed before any of it is stored.
+            loop.body.extend([access(to, name(graph.real(new)), True) for to, new in stores])
+        loop.squares.extend(name(graph.real(value)) for value in sweep.squares)
+        return loop
+
+
+def _define(statements: list[Any], prefix: str, text: str, boolean: bool) -> str:
+    """The name of a statement with this text, which is added if there is none yet."""
+    for statement in statements:
+        if isinstance(statement, Statement) and statement.text == text:
+            return statement.name
+    statements.append(Statement(f"{prefix}{len(statements)}", text, boolean))
+    return statements[-1].name
+
+
+def streams_behind(values: Sequence[Any]) -> set[str]:
+    """The operands whose elements these values depend on."""
+    loop = Plan([Sweep(True, "float64", squares=values)]).loops[0]
+    return {load.operand for load in loop.accesses}

@@ -1,0 +1,97 @@
+"""Averages of the weights over training, which often score better than the last ones."""
+
+from typing import Any
+
+from fastslope import _checks
+from fastslope.average import Average
+
+MAX_WINDOW = 100_000
+
+
+class EMA(Average):
+    """The exponential moving average from zero, divided by `1 - decay^t`.
+
+    Without `bias_correction` it starts from the first weights instead, as torch's does.
+
+    >>> import numpy as np
+    >>> average = EMA(0.5)
+    >>> for value in (1.0, 4.0):
+    ...     average.update(np.array([value]))
+    >>> average.value
+    array([3.])
+    """
+
+    _always_due = True
+
+    def __init__(self, decay: float, *, bias_correction: bool = True) -> None:
+        super().__init__(decay=decay, bias_correction=bias_correction)
+
+    @staticmethod
+    def _checked_options(*, decay: Any, bias_correction: Any) -> dict[str, Any]:  # type: ignore[override]
+        return {
+            "decay": _checks.real("decay", decay, 0.0, 1.0, "[)"),
+            "bias_correction": _checks.flag("bias_correction", bias_correction),
+        }
+
+    def _schedule(self) -> tuple[int, int, float, bool]:
+        return 0, 1, self._options["decay"], self._options["bias_correction"]
+
+
+class Polyak(Average):
+    """The mean of all weights after the first `warmup` (Ruppert, 1988; Polyak, 1990).
+
+    >>> import numpy as np
+    >>> average = Polyak(warmup=1)
+    >>> for value in (100.0, 1.0, 2.0):
+    ...     average.update(np.array([value]))
+    >>> average.value
+    array([1.5])
+    """
+
+    def __init__(self, *, warmup: int = 0) -> None:
+        super().__init__(warmup=warmup)
+
+    @staticmethod
+    def _checked_options(*, warmup: Any) -> dict[str, Any]:  # type: ignore[override]
+        return {"warmup": _checks.integer("warmup", warmup)}
+
+    def _schedule(self) -> tuple[int, int, float, bool]:
+        return self._options["warmup"], 1, 1.0, True
+
+
+class SWA(Average):
+    """The mean of snapshots at steps `start + every`, `start + 2*every`... (Izmailov et al., 2018).
+
+    With `decay`, each counts that much less than the next. With `window`, only the last so many
+    count, and that many copies of the weights are kept.
+
+    >>> import numpy as np
+    >>> average = SWA(every=2, window=2)
+    >>> for step in range(1, 8):
+    ...     average.update(np.array([float(step)]))
+    >>> average.value
+    array([5.])
+    """
+
+    def __init__(
+        self,
+        *,
+        start: int = 0,
+        every: int = 1,
+        window: int | None = None,
+        decay: float | None = None,
+    ) -> None:
+        super().__init__(start=start, every=every, window=window, decay=decay)
+
+    @staticmethod
+    def _checked_options(*, start: Any, every: Any, window: Any, decay: Any) -> dict[str, Any]:  # type: ignore[override]
+        return {
+            "start": _checks.integer("start", start),
+            "every": _checks.integer("every", every, 1),
+            "window": None if window is None else _checks.integer("window", window, 1, MAX_WINDOW),
+            "decay": None if decay is None else _checks.real("decay", decay, 0.0, 1.0),
+        }
+
+    def _schedule(self) -> tuple[int, int, float, bool]:
+        start, every, _, decay = self._options.values()
+        return start, every, 1.0 if decay is None else decay, True
