@@ -19,7 +19,7 @@ from numba.extending import intrinsic, overload
 
 from fastslope._cpu.jit import jitable
 
-__all__ = ["fma", "isfinite", "maximum", "minimum", "sign", "sqrt", "where"]
+__all__ = ["erfc", "fma", "isfinite", "maximum", "minimum", "sign", "sqrt", "where"]
 
 
 def _symbol(*values: Any) -> Any:
@@ -33,6 +33,11 @@ def sqrt(x: Any) -> Any:
         return x.primitive("sqrt", x)
     root = math.sqrt(x) if x >= 0 else math.nan
     return type(x)(root) if isinstance(x, np.floating) else root
+
+
+def erfc(x: Any) -> Any:
+    """The complementary error function."""
+    return x.primitive("erfc", x) if _symbol(x) is not None else math.erfc(x)
 
 
 def where(condition: Any, a: Any, b: Any) -> Any:
@@ -103,3 +108,4 @@ overload(where, strict=False)(
     lambda condition, a, b: lambda condition, a, b: _select(condition, a, b)
 )
 overload(fma, strict=False)(lambda a, b, c: lambda a, b, c: _fused(a, b, c))
+overload(erfc, strict=False)(lambda x: lambda x: math.erfc(x))

@@ -1,0 +1,229 @@
+"""Kernels for every window of a series.
+
+Windows are taken a segment at a time. Those of a segment share a core, and each is the core plus
+some values to its left and some to its right. Sums run outwards from the core, so nothing is ever
+subtracted, and they are of residuals from the core's chord, which lies close to every such fit.
+
+Three kernels go from fast to general. Each does the segments flagged `pending` that it can do
+accurately, and clears their flags.
+"""
+
+import numpy as np
+
+from fastslope._cpu import heaps, tree
+from fastslope._cpu.entry import on_values
+from fastslope._cpu.jit import jitable
+from fastslope._cpu.summarise import HUGE, LARGEST, TINY, write_trend
+from fastslope._line import Line, Sums, estimates, from_sums, residual
+from fastslope.ops import fma, isfinite, where
+
+unsigned = np.uintp  # an index of this type needs no test for wrapping around
+
+
+@jitable
+def segment_length(window: int) -> int:
+    """How many windows share a core of an eighth of their length."""
+    return window - max(window // 8, 2) + 1
+
+
+@jitable
+def _segment(values: np.ndarray, window: int, segment: int) -> tuple[int, int]:
+    """Where its first window starts, and how many windows it has."""
+    start = segment * segment_length(window)
+    return start, min(segment_length(window), len(values) - window + 1 - start)
+
+
+@on_values(nogil=True)
+def finite_slopes(
+    tile: np.ndarray,
+    window: int,
+    first: int,
+    last: int,
+    pending: np.ndarray,
+    out: np.ndarray,
+    scratch: np.ndarray,
+) -> None:
+    """Slopes alone, where every value is finite."""
+    per_spread = 12.0 / (window * (float(window) * window - 1.0))
+    for row in range(len(tile)):
+        values = tile[row]
+        for segment in range(first, last):
+            start, windows = _segment(values, window, segment)
+            run = values[start : start + window + windows - 1]
+            slopes = out[row][start + window - 1 :]
+            pending[row, segment] = not _slopes(run, window, per_spread, slopes, scratch)
+
+
+@jitable
+def _slopes(
+    run: np.ndarray, window: int, per_spread: float, out: np.ndarray, rights: np.ndarray
+) -> bool:
+    core = len(run) - window  # where it starts, and how many values lie on each side of it
+    y0 = np.float64(run[core])
+    slope = (run[window - 1] - y0) / (window - 1 - core)
+    # `total` sums the residuals, and `moment` weights them by their distance from the window's
+    # centre. Moving the window by one value moves the centre by one, and so the moment by `total`.
+    total = moment = dx = 0.0
+    half = (window - 1) / 2
+    for i in range(core, window):
+        r = fma(-slope, dx, run[unsigned(i)] - y0)
+        total += r
+        moment = fma(dx + (core - half), r, moment)
+        dx += 1.0
+    rights[0] = moment
+    left_total = left_moment = left_dx = 0.0
+    out[core] = 0.0
+    for j in range(1, core + 1):
+        r = fma(-slope, dx, run[unsigned(window - 1 + j)] - y0)
+        moment += fma(half, r, -total)
+        rights[unsigned(j)] = moment
+        total += r
+        dx += 1.0
+        left_dx -= 1.0
+        r = fma(-slope, left_dx, run[unsigned(core - j)] - y0)
+        left_moment += fma(-half, r, left_total)
+        out[unsigned(core - j)] = left_moment
+        left_total += r
+    for j in range(core + 1):
+        out[j] = fma(out[j] + rights[j], per_spread, slope)
+    return abs(moment) + abs(left_moment) < LARGEST / 4
+
+
+@on_values(nogil=True)
+def ordinary_fits(
+    tile: np.ndarray,
+    window: int,
+    first: int,
+    last: int,
+    pending: np.ndarray,
+    at: int,
+    counts: np.ndarray,
+    fields: np.ndarray,
+    scratch: np.ndarray,
+) -> None:
+    """Where the core's ends are mostly finite and no square overflows or underflows."""
+    for row in range(len(tile)):
+        values = tile[row]
+        for segment in range(first, last):
+            if pending[row, segment]:
+                start, windows = _segment(values, window, segment)
+                run = values[start : start + window + windows - 1]
+                column = at + row * len(values) + start + window - 1
+                pending[row, segment] = not _fits(run, window, column, counts, fields, scratch)
+
+
+@jitable
+def _fits(
+    run: np.ndarray, window: int, at: int, counts: np.ndarray, fields: np.ndarray, lefts: np.ndarray
+) -> bool:
+    core = len(run) - window
+    left, right = core, window - 1
+    while left < right and not isfinite(run[left]):
+        left += 1
+    while left < right and not isfinite(run[right]):
+        right -= 1
+    extreme = False
+    for i in range(len(run)):
+        size = abs(run[i])
+        extreme |= ((size > 0) & (size < TINY)) | ((size > HUGE) & (size <= LARGEST))
+    if extreme or 2 * (right - left) < window - 1 - core:
+        return False
+    y0 = np.float64(run[left])
+    slope = (run[right] - y0) / (right - left)
+
+    nothing = sums = Sums(0.0, 0.0, 0.0, 0.0, 0.0, 0.0)
+    for i in range(core, -1, -1):
+        if i < core:
+            sums = _with(sums, float(i - left), np.float64(run[unsigned(i)]), y0, slope)
+        for field in range(len(sums)):
+            lefts[unsigned(i), field] = sums[field]
+    sums = nothing
+    for i in range(core, len(run)):
+        sums = _with(sums, float(i - left), np.float64(run[unsigned(i)]), y0, slope)
+        j = i - window + 1
+        if j >= 0:
+            n, x, xx, r, xr, rr = sums
+            s = lefts[unsigned(j)]
+            both = Sums(n + s[0], x + s[1], xx + s[2], r + s[3], xr + s[4], rr + s[5])
+            line = from_sums(float(left), y0, slope, both)
+            _write(counts, fields, at + j, line, window - int(both.n), float(j))
+    return True
+
+
+@jitable
+def _with(sums: Sums, dx: float, y: float, y0: float, slope: float) -> Sums:
+    if not isfinite(y):
+        return sums
+    r = residual(dx, y, y0, slope)
+    n, sx, sxx, sr, sxr, srr = sums
+    return Sums(n + 1, sx + dx, sxx + dx * dx, sr + r, sxr + dx * r, srr + r * r)
+
+
+@jitable
+def _write(
+    counts: np.ndarray, fields: np.ndarray, at: int, line: Line, nonfinite: int, origin: float
+) -> None:
+    """A table of one row takes the slopes alone."""
+    if len(fields) == 1:
+        fields[0, at] = estimates(line, origin)[0]
+    else:
+        write_trend(counts, fields, at, line, nonfinite, origin)
+
+
+@on_values(nogil=True)
+def any_fits(
+    tile: np.ndarray,
+    window: int,
+    first: int,
+    last: int,
+    pending: np.ndarray,
+    at: int,
+    counts: np.ndarray,
+    fields: np.ndarray,
+    cutoffs: np.ndarray,
+    ring: np.ndarray,
+    nodes: np.ndarray,
+) -> None:
+    """By the streaming tree. Each window keeps its values up to its cut-off, if those are given."""
+    for row in range(len(tile)):
+        values = tile[row]
+        count = 0
+        tree.forget(nodes)
+        for segment in range(first, last):
+            if not pending[row, segment]:
+                continue
+            start, windows = _segment(values, window, segment)
+            for end in range(start + window, start + window + windows):
+                for i in range(max(count, end - window), end):
+                    ring[i % window] = values[i]
+                count = end
+                column = at + row * len(values) + end - 1
+                line = tree.summary(nodes, ring, end, cutoffs[column] if len(cutoffs) else LARGEST)
+                nonfinite = window - tree.finite_count(nodes)
+                _write(counts, fields, column, line, nonfinite, float(end - window))
+
+
+@on_values(nogil=True)
+def quantiles(
+    tile: np.ndarray,
+    window: int,
+    first: int,
+    last: int,
+    quantile: float,
+    out: np.ndarray,
+    keys: np.ndarray,
+    slots: np.ndarray,
+    places: np.ndarray,
+    sizes: np.ndarray,
+) -> None:
+    """Of the windows that start from `first` up to `last`."""
+    order = heaps.Heaps(keys, slots, places, sizes)
+    for row in range(len(tile)):
+        values, cutoffs = tile[row][first : last + window - 1], out[row][first:]
+        heaps.clear(order)
+        slot = 0
+        for i in range(len(values)):
+            heaps.put(order, slot, np.float64(values[i]), i >= window, quantile)
+            slot = where(slot + 1 < window, slot + 1, 0)
+            if i >= window - 1:
+                cutoffs[i] = heaps.cutoff(order)

@@ -1,0 +1,164 @@
+"""Whole-series statistics of the rows of a two-dimensional float array, with any strides."""
+
+from typing import Any
+
+import numpy as np
+
+from fastslope._cpu import heaps, rolling, suffix, tree
+from fastslope._cpu.entry import on_values
+from fastslope._cpu.jit import jitable
+from fastslope._cpu.select import select_rows
+from fastslope._cpu.summarise import LARGEST, count_finite, summarise, trend_tables, write_trend
+from fastslope._cpu.tiles import for_tiles
+from fastslope._devices import Device
+from fastslope._line import Sums, probabilities
+
+Tables = tuple[np.ndarray, np.ndarray]
+_NONE = np.empty(0)
+_NO_COUNTS = np.empty((2, 0), np.int64)
+
+
+def fit(device: Device, series: np.ndarray, x: np.ndarray | None, quantile: float) -> Tables:
+    """`x` is float64, and has one row for all the series or one for each."""
+    counts, fields = trend_tables(len(series))
+    positions = None if x is None else np.require(x, requirements="CAW")
+
+    def task(tile: np.ndarray, row: int, first: int, last: int) -> None:
+        cutoffs = select_rows(tile, tile.shape[1], quantile) if quantile < 1 else _NONE
+        if positions is None:
+            _fit(tile, cutoffs, row, counts, fields)
+        else:
+            _fit_at(tile, positions, cutoffs, row, counts, fields)
+
+    for_tiles(series, task, 1)
+    return counts, fields
+
+
+def count_stalled(
+    device: Device, series: np.ndarray, score: float, sign: float, quantile: float | None
+) -> np.ndarray:
+    """The longest suffix where `sign * y` does not fall. With a `quantile`, ranks are closed."""
+    out = np.empty(len(series), np.int64)
+
+    def task(tile: np.ndarray, row: int, first: int, last: int) -> None:
+        cutoffs = _NONE if quantile is None else select_rows(tile, tile.shape[1], quantile)
+        _count(tile, score, sign, cutoffs, row, out, np.empty(suffix.SCRATCH))
+
+    for_tiles(series, task, 0.5)
+    return out
+
+
+def rolling_quantile(device: Device, series: np.ndarray, window: int, q: float) -> np.ndarray:
+    out = np.empty(series.shape)
+    out[:, : window - 1] = np.nan
+    windows = series.shape[1] - window + 1
+
+    def task(tile: np.ndarray, row: int, first: int, last: int) -> None:
+        order = (array[0] for array in heaps.allocate(1, window))
+        rolling.quantiles(
+            tile, window, first * window, min(last * window, windows), q, out[row:], *order
+        )
+
+    if windows > 0:
+        for_tiles(series, task, 30, -(-windows // window))
+    return out
+
+
+def rolling_slope(device: Device, series: np.ndarray, window: int) -> np.ndarray:
+    out = np.empty(series.shape)
+    out[:, : window - 1] = np.nan
+    _roll(series, window, _NO_COUNTS, out.reshape(1, -1), _NONE)
+    return out
+
+
+def rolling_fit(device: Device, series: np.ndarray, window: int, quantile: float) -> Tables:
+    counts, fields = trend_tables(series.size)
+    counts.reshape(2, *series.shape)[..., : window - 1] = 0
+    fields.reshape(6, *series.shape)[..., : window - 1] = np.nan
+    cutoffs = rolling_quantile(device, series, window, quantile) if quantile < 1 else _NONE
+    _roll(series, window, counts, fields, cutoffs.reshape(-1))
+    return counts, fields
+
+
+def probability_negative(device: Device, slope: np.ndarray, stderr: np.ndarray) -> np.ndarray:
+    out = np.empty(slope.size)
+    _probability_negative(slope.ravel(), stderr.flatten(), out)
+    return out.reshape(slope.shape)
+
+
+def _roll(
+    series: np.ndarray, window: int, counts: np.ndarray, fields: np.ndarray, cutoffs: np.ndarray
+) -> None:
+    size, length = series.shape[1], rolling.segment_length(window)
+    segments = -(-(size - window + 1) // length)
+    slopes_only, trimmed = len(fields) == 1, len(cutoffs) > 0
+
+    def task(tile: np.ndarray, row: int, first: int, last: int) -> None:
+        pending = np.ones((len(tile), segments), np.bool_)
+        work = (tile, window, first, last, pending)
+        if slopes_only:
+            rolling.finite_slopes(*work, fields.reshape(series.shape)[row:], np.empty(length))
+        if not trimmed and pending[:, first:last].any():
+            scratch = np.empty((length, len(Sums._fields)))
+            rolling.ordinary_fits(*work, row * size, counts, fields, scratch)
+        if pending[:, first:last].any():
+            ring, nodes = np.empty(window), tree.allocate(1, window)[0]
+            rolling.any_fits(*work, row * size, counts, fields, cutoffs, ring, nodes)
+
+    if segments > 0:
+        for_tiles(series, task, 2 if slopes_only else 300 if trimmed else 20, segments)
+
+
+@on_values(nogil=True)
+def _fit(
+    tile: np.ndarray, cutoffs: np.ndarray, at: int, counts: np.ndarray, fields: np.ndarray
+) -> None:
+    _fit_rows(tile, None, cutoffs, at, counts, fields)
+
+
+@on_values(nogil=True)
+def _fit_at(
+    tile: np.ndarray,
+    x: np.ndarray,
+    cutoffs: np.ndarray,
+    at: int,
+    counts: np.ndarray,
+    fields: np.ndarray,
+) -> None:
+    _fit_rows(tile, x, cutoffs, at, counts, fields)
+
+
+@jitable
+def _fit_rows(
+    tile: np.ndarray, x: Any, cutoffs: np.ndarray, at: int, counts: np.ndarray, fields: np.ndarray
+) -> None:
+    for row in range(len(tile)):
+        values, ceiling = tile[row], cutoffs[row] if len(cutoffs) else LARGEST
+        if x is None:
+            line = summarise(values, 0.0, ceiling, None)
+        else:
+            line = summarise(values, 0.0, ceiling, x[(at + row) % len(x)])
+        finite = count_finite(values) if len(cutoffs) else int(line.n)
+        write_trend(counts, fields, at + row, line, len(values) - finite, 0.0)
+
+
+@on_values(nogil=True)
+def _count(
+    tile: np.ndarray,
+    score: float,
+    sign: float,
+    cutoffs: np.ndarray,
+    at: int,
+    out: np.ndarray,
+    scratch: np.ndarray,
+) -> None:
+    trimmed = len(cutoffs) > 0
+    for row in range(len(tile)):
+        ceiling = cutoffs[row] if trimmed else LARGEST
+        out[at + row] = suffix.longest_stall(tile[row], score, sign, ceiling, trimmed, scratch)
+
+
+@on_values(nogil=True)
+def _probability_negative(slope: np.ndarray, stderr: np.ndarray, out: np.ndarray) -> None:
+    for i in range(len(out)):
+        out[i] = probabilities(slope[i], stderr[i])[0]

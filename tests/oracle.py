@@ -1,0 +1,104 @@
+"""Slow, obvious statistics in exact rational arithmetic, which every back end must match."""
+
+import math
+from dataclasses import astuple
+from fractions import Fraction
+from statistics import NormalDist
+
+import mpmath
+import numpy as np
+
+import fastslope as fs
+
+
+def quantile(values, q):
+    finite = sorted(float(value) for value in values if math.isfinite(value))
+    return finite[math.floor((len(finite) - 1) * q + 0.5)] if finite else math.nan
+
+
+def root(value):
+    return float(mpmath.sqrt(mpmath.mpf(value.numerator) / value.denominator))
+
+
+def centred(n, sx, sxx, sy, sxy, syy):
+    """The slope, the intercept, the spread of x and the squared residuals."""
+    spread, covariance = sxx - Fraction(sx * sx, n), sxy - Fraction(sx * sy, n)
+    slope = covariance / spread
+    return slope, (sy - slope * sx) / n, spread, syy - Fraction(sy * sy, n) - slope * covariance
+
+
+def from_sums(n, *sums, nonfinite=0):
+    if n < 2:
+        return fs.Trend(n, nonfinite, math.nan, math.nan, math.nan, math.nan, 0.5, 0.5)
+    slope, intercept, spread, squares = centred(n, *sums)
+    sigma = stderr = math.nan
+    score = 0.0
+    if n > 2:
+        sigma, stderr = root(squares / (n - 2)), root(squares / (n - 2) / spread)
+        if slope:
+            score = root(slope**2 * spread * (n - 2) / squares) if squares else math.inf
+    score *= 1 if slope > 0 else -1
+    tails = (math.erfc(sign * score / math.sqrt(2)) / 2 for sign in (1, -1))
+    return fs.Trend(n, nonfinite, float(slope), float(intercept), sigma, stderr, *tails)
+
+
+def terms(x, y):
+    x, y = Fraction(x), Fraction(float(y))
+    return 1, x, x * x, y, x * y, y * y
+
+
+def fit(values, discard=0.0, x=None):
+    cutoff = quantile(values, 1 - discard)
+    points = zip(range(len(values)) if x is None else map(float, x), values, strict=True)
+    kept = [terms(x, y) for x, y in points if -math.inf < float(y) <= cutoff]
+    nonfinite = sum(not math.isfinite(value) for value in values)
+    return from_sums(*map(sum, zip([0] * 6, *kept, strict=True)), nonfinite=nonfinite)
+
+
+def count(values, probability=0.51, discard=None):
+    cutoff = quantile(values, 1 - (discard or 0))
+    z2 = Fraction(NormalDist().inv_cdf(probability)) ** 2
+    sums, best = [0] * 6, 0
+    for length, value in enumerate(reversed(values), 1):
+        if not math.isfinite(value) and best == length - 1 and not sums[0]:
+            best = length
+        if -math.inf < float(value) <= cutoff:
+            x = -length if discard is None else -sums[0]
+            sums = [a + b for a, b in zip(sums, terms(x, value), strict=True)]
+        if sums[0] >= 3:
+            slope, _, spread, squares = centred(*sums)
+            if not (slope < 0 and slope**2 * spread * (sums[0] - 2) >= z2 * squares):
+                best = length
+    return best
+
+
+def on_host(trend, device, index=()):
+    """One series' trend, or one window's, as Python numbers."""
+    names = fs.Trend.__dataclass_fields__
+    return fs.Trend(*(device.get(getattr(trend, name))[index].item() for name in names))
+
+
+def assert_slope(slope, exact):
+    if math.isnan(exact.slope):
+        assert math.isnan(slope)
+    else:  # no float can be nearer than its own spacing
+        allowed = 1e-6 * np.nan_to_num(exact.stderr) + 4 * math.ulp(exact.slope) + 1e-320
+        assert abs(slope - exact.slope) <= allowed, (slope, exact)
+
+
+def assert_trend(trend, exact):
+    """The promised accuracy: 1e-6 standard errors in the slope, and 1e-6 of the standard error."""
+    assert (trend.n, trend.nonfinite) == (exact.n, exact.nonfinite), (trend, exact)
+    assert np.array_equal(np.isnan(astuple(trend)), np.isnan(astuple(exact))), (trend, exact)
+    assert_slope(trend.slope, exact)
+    if exact.n < 3:
+        assert trend.p_decreasing == trend.p_increasing == 0.5
+        return
+    floor = 1e-20 * abs(exact.slope) * exact.n**1.5 + 1e-318  # below this, a line is perfect
+    assert abs(trend.sigma - exact.sigma) <= 1e-6 * exact.sigma + floor, (trend, exact)
+    assert abs(trend.stderr - exact.stderr) <= 1e-6 * exact.stderr + floor, (trend, exact)
+    scale = abs(exact.intercept) + abs(exact.slope) * exact.n
+    assert abs(trend.intercept - exact.intercept) <= 1e-6 * exact.sigma + 1e-14 * scale + 1e-315
+    if not 0 < exact.sigma < 1e-312:  # subnormal numbers have few digits
+        assert abs(trend.p_decreasing - exact.p_decreasing) <= 1e-6, (trend, exact)
+        assert abs(trend.p_increasing - exact.p_increasing) <= 1e-6, (trend, exact)

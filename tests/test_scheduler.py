@@ -1,0 +1,182 @@
+import copy
+import logging
+import pickle
+
+import numpy as np
+import pytest
+
+import fastslope as fs
+from tests import oracle
+
+
+def events(device, losses, **options):
+    return fs.PlateauScheduler(1.0, device=device, **options).extend(device.put(losses, float))
+
+
+def steps(found):
+    return [event.step for event in found]
+
+
+def expected_steps(losses, patience, warmup=0, min_improvement=0.0):
+    """The documented rule, on whole-series fits."""
+
+    def stalled(window, discard):
+        kept = window[np.isfinite(window) & (window <= oracle.quantile(window, 1 - discard))]
+        least = min_improvement * abs(kept.mean()) / patience
+        return fs.fit(window, quantile_discard=discard).probability_slope_below(-least) < 0.51
+
+    found, end = [], warmup + patience
+    while end <= len(losses) and len(found) < 4:
+        if all(stalled(losses[end - patience : end], discard) for discard in (0, 0.1)):
+            found.append(end)
+            end += patience
+        else:
+            end += max(patience // 200, 1)
+    return found
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"patience": 30},
+        {"patience": 450, "warmup": 77},
+        {"patience": 100, "min_improvement": 0.1},
+    ],
+)
+def test_follows_the_rule(device, rng, options):
+    losses = 1 + 5 * np.exp(-np.arange(3500) / 200) + 0.05 * rng.standard_t(2, 3500)
+    losses[::41] = np.nan
+    found = events(device, losses, **options)
+    assert steps(found) == expected_steps(losses, **options) != []
+    first = found[0]
+    oracle.assert_trend(
+        first.trend, oracle.fit(losses[first.step - options["patience"] : first.step])
+    )
+    mirrored = events(device, -losses, mode="max", **options)
+    assert steps(mirrored) == steps(found)
+    assert mirrored[0].trend.slope == -first.trend.slope
+
+
+@pytest.mark.parametrize("level", [-1, 1, 0, np.nan, np.inf, -np.inf])
+def test_p1_a_constant_drops_three_times_and_stops(device, level):
+    found = events(device, [level] * 300, patience=50)
+    assert [(event.kind, event.step) for event in found] == [
+        ("drop", 50), ("drop", 100), ("drop", 150), ("stop", 200),
+    ]  # fmt: skip
+    assert [event.lr for event in found] == pytest.approx([0.1, 0.01, 0.001, 0.001])
+
+
+def test_p2_a_lucky_value(device, rng):
+    losses = 5 - 0.002 * np.arange(1000) + 0.05 * rng.normal(size=1000)
+    losses[100] = 3
+    assert events(device, losses, patience=300) == []
+
+
+def test_p3_min_improvement(device):
+    losses = 1 + 1 / np.arange(1, 301)
+    assert events(device, losses, patience=100, min_improvement=0.02)
+    assert not events(device, losses, patience=100)
+
+
+@pytest.mark.parametrize("width", [1, 15])
+def test_p4_a_spike(device, rng, width):
+    losses = 5 - 0.002 * np.arange(1000) + 0.05 * rng.normal(size=1000)
+    losses[500 : 500 + width] *= np.geomspace(1000, 1.5, width)
+    assert events(device, losses, patience=300) == []
+    assert events(device, losses, patience=300, quantile_discard=0)
+
+
+def test_p5_drops_are_a_window_apart(device, rng):
+    found = steps(events(device, rng.normal(size=3000), patience=100, min_lr=0))
+    assert len(found) > 10
+    assert np.diff([0, *found]).min() >= 100
+
+
+@pytest.mark.parametrize("patience", [20, 410])
+def test_p6_saved_and_loaded_at_every_step(device, rng, patience):
+    losses = rng.normal(size=7 * patience)
+    options = {"patience": patience, "warmup": 9, "device": device}
+    straight = fs.PlateauScheduler(1.0, **options).extend(device.put(losses))
+    scheduler, found = fs.PlateauScheduler(1.0, **options), []
+    for loss in losses[: straight[-1].step + 5]:
+        found += filter(None, [scheduler.step(loss), *scheduler.poll()])
+        state, scheduler = scheduler.state_dict(), fs.PlateauScheduler(7.0, **options)
+        scheduler.load_state_dict(state)
+    assert found == straight
+    assert scheduler.done
+    assert scheduler.extend(device.put(losses)) == []
+    assert float(scheduler.lr) == found[-1].lr
+
+
+def test_offset_and_scale_change_no_decision(device, rng):
+    losses = np.exp(-np.arange(2000) / 100) + 0.01 * rng.normal(size=2000)
+    found = steps(events(device, losses, patience=100))
+    for changed in (losses - 1e6, losses * 1e-200, losses * 1e200):
+        assert steps(events(device, changed, patience=100)) == found
+
+
+def test_reading_setting_and_reset(device):
+    scheduler = fs.PlateauScheduler(1.0, patience=10, device=device)
+    scheduler.extend(device.put([9, 7, 5, 3, 3, 3, 3]))
+    assert scheduler.steps_without_decrease == 4
+    scheduler.lr = 0.5
+    scheduler.reset()
+    assert scheduler.steps_without_decrease == 0
+    (event,) = scheduler.extend(device.put([1] * 12))
+    assert (event.step, event.lr, float(scheduler.lr)) == (17, 0.05, 0.05)
+    assert device.get(scheduler.rate) == [0.05]
+
+
+@pytest.mark.parametrize(
+    "clone", [copy.copy, copy.deepcopy, lambda s: pickle.loads(pickle.dumps(s))]
+)
+def test_copies_are_independent(device, clone):
+    scheduler = fs.PlateauScheduler(1.0, patience=5, device=device)
+    scheduler.extend(device.put([1] * 3))
+    assert steps(clone(scheduler).extend(device.put([1] * 3))) == [5]
+    assert float(scheduler.lr) == 1
+
+
+@pytest.mark.parametrize(
+    "scalar",
+    [
+        int,
+        np.float32,
+        np.float16,
+        np.array,
+        lambda loss: pytest.importorskip("torch").tensor(loss, requires_grad=True),
+        lambda loss: pytest.importorskip("jax.numpy").bfloat16(loss),
+    ],
+)
+def test_scalars_and_logging(scalar, caplog):
+    scheduler = fs.PlateauScheduler(1.0, patience=3)
+    with caplog.at_level(logging.INFO, "fastslope"):
+        *_, event = (scheduler.step(scalar(loss)) for loss in (1.0, 2.0, 3.0))
+    assert (event.kind, event.trend.slope) == ("drop", 1)
+    assert event.reason in caplog.text
+
+
+def test_all_reduce_averages_the_ranks():
+    scheduler = fs.PlateauScheduler(1.0, patience=3, all_reduce=lambda ours: ours + 1)
+    assert scheduler.extend([1, 3, 5])[0].trend.slope == 1
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        {"lr": 0}, {"lr": np.nan}, {"patience": 2}, {"patience": 10.0}, {"patience": 10**12},
+        {"factor": 1}, {"min_lr": 2}, {"probability": 1}, {"quantile_discard": 1},
+        {"min_improvement": -1}, {"warmup": -1}, {"mode": "up"}, {"all_reduce": 3},
+    ],
+)  # fmt: skip
+def test_bad_options(bad):
+    with pytest.raises((TypeError, ValueError), match=f"^{next(iter(bad))} must"):
+        fs.PlateauScheduler(**{"lr": 1.0, **bad})
+
+
+@pytest.mark.parametrize("loss", ["1.0", None, 1j, [1.0], np.ones(2)])
+def test_a_bad_loss_changes_nothing(loss):
+    scheduler = fs.PlateauScheduler(1.0)
+    with pytest.raises((TypeError, ValueError), match=r"^loss must"):
+        scheduler.step(loss)
+    assert scheduler.state_dict()["steps"] == 0
