@@ -22,8 +22,12 @@ struct Tuple {
     DEVICE const T& operator[](int i) const { return items[i]; }
 };
 
-struct Half { u16 bits; };
-struct BFloat16 { u16 bits; };
+struct Half {
+    u16 bits;
+};
+struct BFloat16 {
+    u16 bits;
+};
 
 #ifdef __CUDACC__
 DEVICE float half_bits_to_float(u16 bits) {
@@ -38,7 +42,16 @@ DEVICE u16 float_to_half_bits(float value) {
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
     return bits;
 }
+
+// A cast would flush subnormal values to zero, under the -ftz=true that CuPy sets.
+DEVICE double to_double(float value) {
+    double wide;
+    asm("cvt.f64.f32 %0, %1;" : "=d"(wide) : "f"(value));
+    return wide;
+}
 #endif
+
+DEVICE double to_double(double value) { return value; }
 
 DEVICE float widen(Half value) { return half_bits_to_float(value.bits); }
 DEVICE float widen(BFloat16 value) { return __uint_as_float((u32)value.bits << 16); }
@@ -55,7 +68,8 @@ DEVICE T from_lane(T value, int lane) {
     u32 words[sizeof(T) / 4];
     memcpy(words, &value, sizeof(T));
 #pragma unroll
-    for (int i = 0; i < (int)(sizeof(T) / 4); i++) words[i] = __shfl_sync(ALL_LANES, words[i], lane);
+    for (int i = 0; i < (int)(sizeof(T) / 4); i++)
+        words[i] = __shfl_sync(ALL_LANES, words[i], lane);
     memcpy(&value, words, sizeof(T));
     return value;
 }
@@ -79,6 +93,26 @@ DEVICE T block_reduce(T value, Join join) {
     for (int warp = 1; warp < THREADS / WARP; warp++) value = join(value, of_warp[warp]);
     __syncthreads();
     return value;
+}
+
+// The join of the values of all earlier threads, starting from `none`. The whole block must call.
+template <class T, class Join>
+DEVICE T block_scan(T value, T none, Join join) {
+    __shared__ T of_warp[THREADS / WARP];
+    const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
+#pragma unroll 1
+    for (int step = 1; step < WARP; step *= 2) {
+        const T earlier = from_lane(value, (lane + WARP - step) % WARP);
+        if (lane >= step) value = join(earlier, value);
+    }
+    if (lane == WARP - 1) of_warp[warp] = value;
+    const T in_warp = from_lane(value, (lane + WARP - 1) % WARP);
+    __syncthreads();
+    T before = none;
+#pragma unroll 1
+    for (int other = 0; other < warp; other++) before = join(before, of_warp[other]);
+    __syncthreads();
+    return lane ? join(before, in_warp) : before;
 }
 
 template <class T>

@@ -56,7 +56,7 @@ class Program:
         self._types = {name: np.dtype(dtype) for name, dtype in (types or {}).items()}
         text = (
             f'constexpr int THREADS = {threads};\n#include "common.cuh"\n'
-            + "".join(_definition(name, dtype) for name, dtype in self._types.items())
+            + "".join(_definition(name, dtype, self._types) for name, dtype in self._types.items())
             + f'{prelude}\n#include "{file}"\n'
         )
         # CuPy's disk cache would not see an edit to an included file.
@@ -135,11 +135,13 @@ def _pointer(device: Gpu, label: str, dtype_name: str | None) -> Convert:
     return convert
 
 
-def _definition(name: str, dtype: np.dtype[Any]) -> str:
+def _definition(name: str, dtype: np.dtype[Any], types: Mapping[str, np.dtype[Any]]) -> str:
     if dtype.fields is None:
         return f"using {name} = {C_TYPES[dtype.name]};\n"
+    structs = {known: name for name, known in types.items() if known.fields}
     members = [
-        f"{C_TYPES[kind.base.name]} {field}{''.join(f'[{size}]' for size in kind.shape)};"
+        f"{structs.get(kind.base) or C_TYPES[kind.base.name]} {field}"
+        f"{''.join(f'[{size}]' for size in kind.shape)};"
         for field, (kind, *_) in dtype.fields.items()
     ]
     return (

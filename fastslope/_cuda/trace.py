@@ -174,6 +174,15 @@ def _fields(named: Any) -> dict[str, Any]:
     return {name: known.get(name, float) for name in named._fields}
 
 
+def record_dtype(spec: Any) -> np.dtype[Any]:
+    """The layout of the struct that a NamedTuple class becomes, with double as the real type."""
+    if not hasattr(spec, "_fields"):
+        return np.dtype(spec)
+    return np.dtype(
+        [(name, record_dtype(kind)) for name, kind in _fields(spec).items()], align=True
+    )
+
+
 def device_function(
     function: Callable[..., Any],
     *parameters: Any,

@@ -1,0 +1,68 @@
+"""What the statistics' launch code shares: their programs, with the formulas traced into them."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from fastslope import _line, _plateau, _rank
+from fastslope._cuda.device import Gpu
+from fastslope._cuda.program import Program
+from fastslope._cuda.trace import device_function, record_dtype
+from fastslope._devices import Array
+from fastslope._line import Line, Sums
+
+Tables = tuple[Array, Array]
+
+WARP, BLOCK = 32, 256
+LINE = len(Line._fields)
+FLOAT64 = np.dtype(np.float64)
+
+_FORMULAS: list[tuple[Any, ...]] = [
+    (_line.point, float, float),
+    (_line.shifted, Line, float),
+    (_line.residual, float, float, float, float),
+    (_line.from_sums, float, float, float, Sums),
+    (_line.merge, Line, Line),
+    (_line.estimates, Line, float),
+    (_line.probabilities, float, float),
+    (_rank.rank_position, float, float),
+    (_plateau.shows_progress, Line, float, float),
+    (_plateau.after_plateau, float, float, float),
+]
+
+
+@functools.cache
+def program(file: str, dtype: Any = FLOAT64, threads: int = BLOCK, **names: Any) -> Program:
+    """For values of `dtype`. Each of `names` is an integer constant or a NamedTuple class."""
+    constants = {name: value for name, value in names.items() if isinstance(value, int)}
+    structs = {name: record_dtype(names[name]) for name in names if name not in constants}
+    prelude = [f"constexpr int {name} = {value};\n" for name, value in constants.items()]
+    prelude += [device_function(*formula) for formula in _FORMULAS]
+    return Program(file, "".join(prelude), {"Value": dtype, **structs}, threads)
+
+
+def for_each(code: Program, device: Gpu, name: str, items: int, *arguments: Any) -> None:
+    """Launches a thread for each item."""
+    code.launch(device, name, -(-items // code.threads), *arguments)
+
+
+def threads_for(size: int) -> int:
+    """For a block that reduces this many values: one warp needs the fewest merges."""
+    return WARP if size <= 512 else BLOCK
+
+
+def trend_tables(device: Gpu, size: int) -> Tables:
+    return device.xp.empty((2, size), np.int64), device.xp.empty((6, size), np.float64)
+
+
+@functools.cache
+def _kind(dtype: Any) -> int:
+    return ("float64", "float32", "float16", "bfloat16").index(dtype.name)
+
+
+def as_losses(values: Any) -> tuple[Array, int, int, float]:
+    """A number or a one-dimensional array, as the fields of `Losses` in losses.cuh."""
+    if isinstance(values, float):
+        return None, 0, 0, values
+    return values if len(values) == 1 else values[:1], values.strides[0], _kind(values.dtype), 0.0

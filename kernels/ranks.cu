@@ -1,0 +1,96 @@
+// Rolling quantiles and trimmed rolling fits, by a wavelet matrix that is built as it is used.
+//
+// Each value gets its rank, which ties share. From the top bit of the ranks down, the sequence is
+// split stably into zeros and ones. A window's candidates stay one range of it, and follow the side
+// that holds the quantile. Zeros that are left behind lie below the quantile, and enter the fit.
+#include "select.cuh"
+#include "tree.cuh"
+
+struct Query {
+    i64 begin, end, rank, finite, below_begin, below_end;
+};
+
+KERNEL make_keys(const Value* y, i64 size, u64* keys) {
+    const i64 i = thread_in_grid();
+    if (i < size) keys[i] = is_kept(to_double(y[i]), LARGEST) ? key_of(to_double(y[i])) : ~0ULL;
+}
+
+// Only values that are not finite have the bit `top`. Item i's bit goes in bits[i + 1], so that a
+// cumulative sum counts the ones before each item.
+KERNEL make_ranks(const u64* keys, const u64* sorted, i64 size, int top, i64* ranks, i64* order,
+                  i64* bits) {
+    const i64 i = thread_in_grid();
+    if (i >= size) return;
+    i64 low = 0, high = size;
+    while (low < high) {
+        const i64 middle = (low + high) / 2;
+        if (sorted[middle] < keys[i])
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    ranks[i] = keys[i] == ~0ULL ? 1LL << top : low;
+    order[i] = i;
+    bits[i + 1] = ranks[i] >> top;
+}
+
+KERNEL split(const i64* ones, i64 size, int bit, const i64* ranks, const i64* order, i64* new_ranks,
+             i64* new_order, i64* bits) {
+    const i64 i = thread_in_grid();
+    if (i >= size) return;
+    const i64 to = ranks[i] >> bit & 1 ? size - ones[size] + ones[i] : i - ones[i];
+    new_ranks[to] = ranks[i];
+    new_order[to] = order[i];
+    if (bit) bits[to + 1] = ranks[i] >> (bit - 1) & 1;
+}
+
+// Keeps the finite values of each window, after the split on the top bit.
+KERNEL start_queries(const i64* ones, i64 windows, i64 window, double quantile, Query* queries) {
+    const i64 i = thread_in_grid();
+    if (i >= windows) return;
+    const i64 begin = i - ones[i], end = i + window - ones[i + window], finite = end - begin;
+    queries[i] = {begin,  end, finite ? (i64)rank_position((double)finite, quantile) : -1,
+                  finite, 0,   0};
+}
+
+KERNEL descend(const i64* ones, i64 size, i64 windows, Query* queries) {
+    const i64 i = thread_in_grid();
+    if (i >= windows) return;
+    const Query q = queries[i];
+    const i64 begin = q.begin - ones[q.begin], end = q.end - ones[q.end], zeros = size - ones[size];
+    if (q.rank < end - begin)
+        queries[i] = {begin, end, q.rank, q.finite, 0, 0};
+    else
+        queries[i] = {zeros + ones[q.begin],
+                      zeros + ones[q.end],
+                      q.rank - (end - begin),
+                      q.finite,
+                      begin,
+                      end};
+}
+
+KERNEL write_quantiles(const Value* y, const i64* order, const Query* queries, i64 windows,
+                       double* out) {
+    const i64 i = thread_in_grid();
+    if (i < windows)
+        out[i] = queries[i].finite ? to_double(y[order[queries[i].begin]]) : NOT_A_NUMBER;
+}
+
+KERNEL add_below(const Value* y, const i64* order, Line* nodes, const Query* queries, i64 windows,
+                 Line* lines) {
+    const i64 i = thread_in_grid();
+    if (i >= windows || queries[i].below_begin == queries[i].below_end) return;
+    lines[i] =
+        merge(lines[i], Tree{y, order, nodes}.range(queries[i].below_begin, queries[i].below_end));
+}
+
+// What is left of each range is the quantile and its ties. Window i goes in column `first + i`.
+KERNEL write_trimmed(const Value* y, const i64* order, Line* nodes, const Query* queries,
+                     i64 windows, const Line* lines, i64 window, i64 width, i64 first, i64* counts,
+                     double* fields) {
+    const i64 i = thread_in_grid();
+    if (i >= windows) return;
+    const Line line =
+        merge(lines[i], Tree{y, order, nodes}.range(queries[i].begin, queries[i].end));
+    write_trend(counts, fields, width, first + i, line, window - queries[i].finite, (double)i);
+}

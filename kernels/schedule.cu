@@ -1,0 +1,55 @@
+// The scheduler, in one block. Its policy, window, counts, rate and decisions are all in device
+// memory, so the host need not wait for it and a captured graph can replay it.
+#include "losses.cuh"
+#include "select.cuh"
+
+// The whole block must call. `plain` is set to the untrimmed fit.
+DEVICE bool is_plateau(const double* ring, i64 count, const Policy& policy, Line& plain) {
+    const i64 size = policy.patience;
+#pragma unroll 1
+    for (int trimmed = 0; trimmed <= (policy.quantile < 1); trimmed++) {
+        const double ceiling = trimmed ? block_select(ring, size, policy.quantile) : LARGEST;
+        const auto position = [=](i64 slot) { return step_in(slot, size, count); };
+        const Line line = summarise(ring, 0, size, ceiling, position).line;
+        if (!trimmed) plain = line;
+        if (shows_progress(line, policy.score, policy.least_fall)) return false;
+    }
+    return true;
+}
+
+// `count` is below zero during the warm-up. Every thread keeps the same copy of the progress.
+KERNEL take_losses(const Policy* stored, Progress* progress, double* ring, double* rate,
+                   Plateau* plateaus, i64 size, const void* first, i64 stride, int kind,
+                   double number) {
+    const Losses losses{first, stride, kind, number};
+    const Policy policy = *stored;
+    Progress now = *progress;
+    for (i64 taken = 0; taken < size;) {
+        const i64 past = now.count - policy.patience;
+        const i64 to_test = past < 0 ? -past : policy.interval - past % policy.interval;
+        const i64 batch = min(to_test, size - taken);
+        __syncthreads();
+        for (i64 i = threadIdx.x; i < batch; i += THREADS)
+            if (now.count + i >= 0)
+                ring[(now.count + i) % policy.patience] = policy.sign * losses[taken + i];
+        __syncthreads();
+        taken += batch, now.count += batch, now.steps += batch;
+
+        Line line;
+        if (batch < to_test || now.done || !is_plateau(ring, now.count, policy, line)) continue;
+        const auto [lr, stop] = after_plateau(*rate, policy.factor, policy.min_lr);
+        __syncthreads();
+        if (threadIdx.x == 0) {
+            *rate = lr;
+            const double origin = (double)(now.count - policy.patience);
+            plateaus[now.plateaus % HELD] = {now.steps, lr, stop, line, origin};
+        }
+        now.plateaus += 1, now.done = stop;
+        if (!stop) now.count = 0;
+    }
+    if (threadIdx.x == 0) *progress = now;
+}
+
+KERNEL restart(Progress* progress) {
+    if (threadIdx.x == 0 && progress->count > 0 && !progress->done) progress->count = 0;
+}

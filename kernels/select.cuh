@@ -1,0 +1,66 @@
+// Radix selection: finds a quantile's sort key a byte at a time, from histograms.
+#include "lines.cuh"
+
+constexpr int BINS = 256, FIRST_SHIFT = 56;
+constexpr u64 SIGN = 1ULL << 63;
+
+// Integers in the order of the finite values. Adding zero gives -0 the key of +0.
+DEVICE u64 key_of(double value) {
+    const u64 bits = __double_as_longlong(value + 0.0);
+    return bits & SIGN ? ~bits : bits | SIGN;
+}
+
+// The bytes found so far, and the rank among the keys that share them: -1 if none is finite.
+struct Search {
+    u64 prefix;
+    i64 rank;
+};
+
+DEVICE double value_of(Search search) {
+    if (search.rank < 0) return NOT_A_NUMBER;
+    return __longlong_as_double(search.prefix & SIGN ? search.prefix ^ SIGN : ~search.prefix);
+}
+
+// Counts the byte at `shift` of the keys that share the prefix, into shared memory.
+// This and the functions below are for the whole block to call.
+DEVICE void tally(const Value* y, i64 begin, i64 end, u64 prefix, int shift, u32* bins) {
+    for (int bin = threadIdx.x; bin < BINS; bin += THREADS) bins[bin] = 0;
+    __syncthreads();
+    for (i64 i = begin + threadIdx.x; i < end; i += THREADS) {
+        const double value = to_double(y[i]);
+        const u64 digit = (key_of(value) ^ prefix) >> shift;
+        if (is_kept(value, LARGEST) && digit < BINS) atomicAdd(&bins[digit], 1u);
+    }
+    __syncthreads();
+}
+
+template <class Count>
+DEVICE Search narrow(Search search, const Count* bins, int shift, double quantile) {
+    __shared__ Search found;
+    const int first = threadIdx.x * (BINS / THREADS), last = first + BINS / THREADS;
+    i64 mine = 0;
+    for (int bin = first; bin < last; bin++) mine += bins[bin];
+    if (shift == FIRST_SHIFT) {
+        const i64 finite = block_sum(mine);
+        search.rank = finite ? (i64)rank_position((double)finite, quantile) : -1;
+    }
+    i64 rank = search.rank - block_scan(mine, 0LL, [](i64 a, i64 b) { return a + b; });
+    if (threadIdx.x == 0) found = {0, -1};
+    __syncthreads();
+    for (int bin = first; bin < last; rank -= bins[bin++])
+        if (0 <= rank && rank < (i64)bins[bin]) found = {search.prefix | (u64)bin << shift, rank};
+    __syncthreads();
+    return found;
+}
+
+// The quantile of the finite values, or NaN if there are none.
+DEVICE double block_select(const Value* y, i64 size, double quantile) {
+    __shared__ u32 bins[BINS];
+    Search search{};
+#pragma unroll 1
+    for (int shift = FIRST_SHIFT; shift >= 0; shift -= 8) {
+        tally(y, 0, size, search.prefix, shift, bins);
+        search = narrow(search, bins, shift, quantile);
+    }
+    return value_of(search);
+}
