@@ -1,0 +1,155 @@
+"""Whole-series functions. Results are checked against the peer's before they are timed."""
+
+from functools import partial
+
+import dlib
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import polars as pl
+import polars_ols  # noqa: F401  (adds the least_squares namespace)
+import pytest
+import talib
+import torch
+
+import fastslope as fs
+
+SHAPES = ["falling", "flat", "heavy-tailed"]
+WINDOWS = [20, 1000, 100_000]
+MILLION = 1_000_000
+
+
+def series(shape, size, seed=0):
+    rng = np.random.default_rng(seed)
+    if shape == "heavy-tailed":
+        return rng.lognormal(0, 1.5, size)
+    return rng.normal(size=size) + (np.linspace(20, 0, size) if shape == "falling" else 0)
+
+
+def on_each(function, inputs):
+    return lambda: [function(each) for each in inputs]
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("size", [2000, 100_000, MILLION])
+@pytest.mark.parametrize(
+    ("name", "targets"),
+    [("count_steps_without_decrease", (35, 100)), ("count_steps_without_decrease_robust", (15, 30))],
+)
+def test_counts(race, name, targets, size, shape):
+    # How much of a flat series must be looked into is a matter of luck, so take several.
+    arrays = [series(shape, size, seed) for seed in range(20 if size == 2000 else 4)]
+    ours = on_each(getattr(fs, name), arrays)
+    theirs = on_each(getattr(dlib, name), [array.tolist() for array in arrays])
+    assert ours() == theirs()
+    label = f"{name}, {shape}, {size:,}"
+    race(label, ours, {"dlib": theirs}, target=targets[size > 2000], per=len(arrays), rounds=5)
+
+
+@pytest.mark.parametrize("size", [50, 2000, MILLION])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "count_steps_without_decrease",
+        "count_steps_without_decrease_robust",
+        "probability_that_sequence_is_increasing",
+    ],
+)
+def test_lists(race, name, size):
+    y = series("falling", size).tolist()
+    ours, theirs = partial(getattr(fs, name), y), partial(getattr(dlib, name), y)
+    assert ours() == pytest.approx(theirs(), abs=1e-6)
+    race(f"{name}, list of {size:,}", ours, {"dlib": theirs}, rounds=5)
+
+
+@pytest.mark.parametrize("kind", ["float32", "int64", "strided", "torch", "JAX", "pandas", "gaps"])
+def test_other_inputs(race, kind):
+    y = series("falling", 30_000)
+    given = {
+        "float32": y.astype(np.float32),
+        "int64": (100 * y).astype(np.int64),
+        "strided": np.repeat(y, 3)[::3],
+        "torch": torch.tensor(y),
+        "JAX": jnp.asarray(y),
+        "pandas": pd.Series(y),
+        "gaps": np.where(np.arange(len(y)) % 50 == 0, np.nan, y),
+    }[kind]
+    peers = {"dlib": partial(dlib.count_steps_without_decrease, y.tolist())}
+    ours = partial(fs.count_steps_without_decrease, given)
+    race(f"count_steps_without_decrease, {kind}, 30,000", ours, peers, rounds=5)
+
+
+@pytest.mark.parametrize("function", [fs.count_steps_without_decrease, fs.fit])
+def test_time_per_value_is_flat(race, function):
+    small, large = series("falling", 100_000), series("falling", 100 * MILLION)
+    peers = {"1,000 calls on 1e5": on_each(function, [small] * 1000)}
+    label = f"{function.__name__}, a value of 1e8"
+    race(label, partial(function, large), peers, per=len(large), rounds=3)
+
+
+def numpy_fit(y, axis):
+    y = np.moveaxis(y, axis, -1)
+    n = y.shape[-1]
+    x, centred = np.arange(n) - (n - 1) / 2, y - y.mean(-1, keepdims=True)
+    slope = centred @ x / (x @ x)
+    return np.sqrt((np.einsum("...i,...i", centred, centred) / (x @ x) - slope**2) / (n - 2))
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis"),
+    [((50,), 0), ((MILLION,), 0), ((1000, 3000), 1), ((3000, 1000), 0), ((100_000, 30), 1)],
+)
+def test_fit(race, shape, axis):
+    y = series("flat", shape)
+    ours, theirs = partial(fs.fit, y, axis=axis), partial(numpy_fit, y, axis)
+    np.testing.assert_allclose(ours().stderr, theirs())
+    race(f"fit, shape {shape}, axis {axis}", ours, {"NumPy": theirs})
+
+
+def race_slope(race, y, window, label, target=None):
+    ours = partial(fs.rolling_slope, y, window)
+    theirs = partial(talib.LINEARREG_SLOPE, y, window)
+    np.testing.assert_allclose(ours(), theirs(), atol=1e-5)
+    race(f"rolling_slope, {label}, window {window:,}", ours, {"TA-Lib": theirs}, target=target)
+
+
+@pytest.mark.parametrize("window", WINDOWS)
+@pytest.mark.parametrize("shape", SHAPES)
+def test_rolling_slope(race, shape, window):
+    race_slope(race, series(shape, MILLION), window, shape, 1.5)
+
+
+@pytest.mark.parametrize("size", [300, 30_000, 10 * MILLION])
+def test_rolling_slope_sizes(race, size):
+    race_slope(race, series("flat", size), 50, f"{size:,} values")
+
+
+@pytest.mark.parametrize("window", WINDOWS)
+@pytest.mark.parametrize("shape", SHAPES)
+def test_rolling_fit(race, shape, window):
+    y = series(shape, MILLION)
+    frame = pl.DataFrame({"y": y, "x": np.arange(MILLION, dtype=float)})
+    query = pl.col("y").least_squares.rolling_ols(
+        pl.col("x"), window_size=window, add_intercept=True, mode="coefficients"
+    )
+    ours, theirs = partial(fs.rolling_fit, y, window), partial(frame.select, query)
+    slopes = theirs().to_series().struct.field("x").to_numpy()
+    # Early on, because the peer drifts.
+    early = slice(window, window + 100)
+    np.testing.assert_allclose(ours().slope[early], slopes[early], atol=1e-6)
+    label = f"rolling_fit, {shape}, window {window:,}"
+    race(label, ours, {"polars-ols": theirs}, target=50, rounds=3)
+
+
+@pytest.mark.parametrize("window", WINDOWS)
+@pytest.mark.parametrize("q", [0.5, 0.9])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_rolling_quantile(race, shape, q, window):
+    y = series(shape, MILLION)
+    ours = partial(fs.rolling_quantile, y, window, q)
+    peers = {
+        "polars": partial(pl.Series(y).rolling_quantile, q, "nearest", window),
+        "pandas": partial(pd.Series(y).rolling(window).quantile, q, "nearest"),
+    }
+    np.testing.assert_array_equal(ours(), peers["polars"]().to_numpy())
+    race(f"rolling_quantile {q}, {shape}, window {window:,}", ours, peers, target=2, rounds=3)
