@@ -3,50 +3,64 @@
 import itertools
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from fastslope import _checks
 from fastslope._levels import level_and_spread, median, saved_floats
+from fastslope._readback import CAPACITY
 from fastslope._stateful import State
 
-OPENING = 128  # the steps after which a start is judged
-BLOCKS = 32  # how many are remembered
+_OPENING = 128  # the steps after which a start is first judged
+_BLOCKS = 32  # how many are remembered
+_MARKS = ("first", "peak", "early", "best")
+_SERIES = ("block", "earlier", "levels", "spreads")
 
 
 class Record:
     """Every test compares differences of losses, so offset and scale change nothing."""
 
-    def __init__(self, size: int) -> None:
-        self.size = size
+    def __init__(self, patience: int) -> None:
+        # A short patience means that a step is something long, such as an epoch.
+        self.size = min(max(patience // 2, 2), CAPACITY)
+        self.quarter = max(patience // (4 * self.size), 4)  # of the patience, in blocks
+        self.trial = min(self.quarter, _BLOCKS // 2)  # the blocks that show what a drop gained
+        self.first = math.inf  # the loss of the starting weights
+        self.peak = math.inf  # the second highest loss of the first block
+        self.early = math.inf  # the level after a quarter of the patience
+        self.best = math.inf  # the lowest level of a block
+        self.resume()
+        self.from_start = True
+
+    def resume(self) -> None:
+        """Forgets the losses but not the marks, as a snapshot has come back."""
         self.block: list[float] = []  # the one being filled
         self.earlier: list[float] = []  # the losses before it
         self.levels: list[float] = []
         self.spreads: list[float] = []
         self.count = 0  # of blocks
-        self.first = self.best = math.inf
-        self.peak = -math.inf  # the second highest loss of the first block
+        self.from_start = False
 
     def close_block(self) -> None:
         level, spread = level_and_spread(self.block)
-        if self.first == math.inf:
-            self.first, self.peak = self.block[0], sorted(self.block)[-2]
         self.count += 1
         self.best = min(self.best, level)
         self.levels.append(level)
         self.spreads.append(spread)
+        if self.first == math.inf:
+            self.first, self.peak = self.block[0], sorted(self.block)[-2]
+        if self.count == self.quarter and self.early == math.inf:
+            self.early = _mean(self.levels[-(self.quarter // 2) :])
         self.earlier += self.block
         self.block = []
-        del self.levels[:-BLOCKS], self.spreads[:-BLOCKS], self.earlier[: -OPENING - self.size]
+        del self.levels[:-_BLOCKS], self.spreads[:-_BLOCKS], self.earlier[: -_OPENING - self.size]
 
     def near_best(self, blocks: int = 1) -> bool:
         """Whether one of the last blocks is as low as the best, give or take the noise."""
         excess = min(self.levels[-blocks:]) - self.best
-        if excess <= self.spreads[-1] / 3 and excess <= self.spreads[0] / 3:
-            return True
         # Blocks scatter more than their spread suggests if the noise is correlated.
-        scatter = [abs(b - a) for a, b in itertools.pairwise(self.levels[:-1])] or [0.0]
-        return excess <= max(median(self.spreads) / 3, 5 * median(scatter))
+        return excess <= median(self.spreads) / 3 or excess <= 5 * _scatter(self.levels[:-1])
 
     def crept_up(self) -> bool:
         return self.count >= 8 and not self.near_best(len(self.levels) // 4)
@@ -56,63 +70,74 @@ class Record:
 
         A calm climb is how some objectives settle, and is left to the detector.
         """
-        if self.count != -(-OPENING // self.size):
+        if not self.from_start or self.count != math.ceil(_OPENING / self.size):
             return False
-        later = sorted(self.earlier[OPENING // 8 :])
+        later = sorted(self.earlier[_OPENING // 8 :])
         lowest, low, level = later[0], later[len(later) // 10], later[len(later) // 2]
         wild = max(self.earlier) - level > (level - self.first) / 3
-        return lowest - self.first > low - lowest and wild
+        return wild and lowest - self.first > low - lowest
 
-    def stalled(self, suspect: bool) -> bool:
-        """Whether a start that went badly has led nowhere, as when a network's units have died.
+    def was_thrown(self) -> bool:
+        """Whether the first steps threw the loss up by far more than it has fallen since.
 
-        It went badly if it threw the loss far up, or if it moved at all at a `suspect` rate.
+        A loss also comes back when a network's units die, so its return proves nothing.
         """
-        if self.count != BLOCKS // 2:
+        if not self.from_start or self.count != math.ceil(2 * _OPENING / self.size):
             return False
-        level, spread = median(self.levels[8:]), median(self.spreads[8:])
-        moved, height = abs(self.first - level), self.peak - max(self.first, level)
-        thrown = height > 2 * max(moved, max(self.earlier) - level)
-        progress = sum(self.levels[2:4]) / 2 - level
-        return progress <= spread / 8 and (thrown or (suspect and moved > spread))
+        level, spread = level_and_spread(self.earlier)
+        usual = max(10 * spread, 2 * (self.first - level), max(self.earlier) - level)
+        return self.peak - max(self.first, level) > 2 * usual
 
-    def was_held_up(self, blocks: int) -> bool:
-        """Whether the last blocks, which followed a drop, are well below as many before them.
+    def drop_against_training(self, suspect: bool) -> float:
+        """What the drop just tried gained, over what training had gained since the early level.
 
-        Then the rate, not the problem, had been setting the level. A run that never left its
-        starting level is probably fine-tuning, and needs a far larger gain.
+        Near 1 or above, the rate was setting the level, and the problem was not. It is 0 if the
+        gain may be noise, or is negligible beside the whole fall. A run that never left its
+        starting level is probably fine-tuning and needs a large gain, unless its rate is
+        `suspect` for having failed already.
         """
-        before, after = self.levels[-2 * blocks : -blocks], self.levels[-blocks:]
-        if len(before) < blocks:
-            return False
-        gain, fall = median(before) - median(after), self.first - median(after)
-        spread = median(self.spreads[-blocks:])
-        noise = median(abs(b - a) for a, b in itertools.pairwise(after)) / math.sqrt(blocks)
-        least = spread / 8 if fall > spread else spread
-        return gain > max(least, 4 * noise, fall / 500)
+        before, after = self.levels[-2 * self.trial : -self.trial], self.levels[-self.trial :]
+        if len(before) < self.trial:
+            return 0.0
+        spread = median(self.spreads[-self.trial :])
+        noise = max(0.4 * spread, 4 * _scatter(after)) / math.sqrt(self.trial)  # 3 standard errors
+        gain, fall = _mean(before) - _mean(after), self.first - _mean(after)
+        moved = fall > 0.75 * spread
+        if suspect and moved:
+            gain = max(gain, noise)  # a dead network gains next to nothing either way
+        elif gain <= (noise if suspect or moved else max(noise, spread)):
+            return 0.0
+        if gain <= max(fall / 500, 0):
+            return 0.0
+        progress = min(self.early - _mean(before), spread)
+        return gain / progress if progress > 0 else math.inf
 
     def state(self) -> State:
-        series = {name: np.array(getattr(self, name), np.float64) for name in _SERIES}
         return {
-            **series,
-            "count": self.count,
-            "first": self.first,
-            "peak": self.peak,
-            "best": self.best,
+            **{name: getattr(self, name) for name in (*_MARKS, "count", "from_start")},
+            **{name: np.array(getattr(self, name), np.float64) for name in _SERIES},
         }
 
 
-_SERIES = ("block", "earlier", "levels", "spreads")
-
-
-def saved_record(state: Mapping[str, object], size: int) -> Record:
-    record = Record(size)
+def saved_record(state: Mapping[str, Any], patience: int) -> Record:
+    record = Record(patience)
     record.count = _checks.integer("state's count", state["count"])
-    record.first = _checks.number("state's first", state["first"])
-    record.peak = _checks.number("state's peak", state["peak"])
-    record.best = _checks.number("state's best", state["best"])
-    for name, most in zip(_SERIES, (size - 1, OPENING + size, BLOCKS, BLOCKS), strict=True):
+    record.from_start = _checks.flag("state's from_start", state["from_start"])
+    for name in _MARKS:
+        setattr(record, name, _checks.number(f"state's {name}", state[name]))
+    limits = (record.size - 1, _OPENING + record.size, _BLOCKS, _BLOCKS)
+    for name, most in zip(_SERIES, limits, strict=True):
         setattr(record, name, saved_floats(name, state[name], most))
-    if not len(record.levels) == len(record.spreads) == min(record.count, BLOCKS):
+    if not len(record.levels) == len(record.spreads) == min(record.count, _BLOCKS):
         raise ValueError("state is damaged: its levels do not match its count of blocks")
     return record
+
+
+def _mean(values: list[float]) -> float:
+    """Exact for equal values, and safe from overflow."""
+    return values[0] + sum((value - values[0]) / len(values) for value in values)
+
+
+def _scatter(levels: list[float]) -> float:
+    """About the standard deviation of a level, whatever the drift."""
+    return median([abs(b - a) for a, b in itertools.pairwise(levels)] or [0.0])

@@ -6,9 +6,11 @@ from typing import Any, Protocol
 
 from fastslope import _checks
 from fastslope._plain import from_plain, to_plain
+from fastslope._record import Record
 from fastslope._stateful import Commit, State
 
-ORIGIN = 0  # the slot that begins with the starting weights
+_ORIGIN = 0  # the slot that begins with the starting weights
+_FLAGS = ("pinned", "pending", "advanced")
 
 
 class Snapshot(Protocol):
@@ -51,7 +53,7 @@ class CallbackSnapshot:
 class Snapshots:
     """One slot holds good weights, and the other takes a candidate until later losses prove it.
 
-    While `pinned`, the starting weights keep their slot, and stand in whenever the other is unproved.
+    While `pinned`, the starting weights keep their slot, and stand in if the other is unproved.
     """
 
     def __init__(self, optimizer: Any, save: Any, restore: Any) -> None:
@@ -73,24 +75,47 @@ class Snapshots:
                 slot.append(optimizer._snapshot())
             if save is not None:
                 slot.append(CallbackSnapshot(save, restore))
-        self.pinned, self.pending, self.good = True, False, ORIGIN
-        for part in self._slots[ORIGIN]:
+        self.pinned, self.pending, self.good = True, False, _ORIGIN
+        self.advanced = False  # whether any weights have beaten the starting ones
+        for part in self._slots[_ORIGIN]:
             part.capture()
+
+    @property
+    def at_origin(self) -> bool:
+        """Whether a restore brings back the starting weights, with more restarts possible."""
+        return self.pinned and self.good == _ORIGIN
+
+    def review(self, record: Record) -> None:
+        """Runs after each block. That block proves the candidate taken just before it."""
+        # With one slot free, a capture displaces the last good snapshot, so captures are rare.
+        interval = min(2 ** (record.count.bit_length() - 1), 8) if self.pinned else 2
+        if not self.pending and record.count % interval:
+            return
+        beats_start = self.advanced or not self.pinned or record.levels[-1] <= record.first
+        if not (beats_start and record.near_best()):
+            self.pending = False
+        elif self.pending:
+            self.trust()
+        else:
+            self.propose()
 
     def propose(self) -> None:
         if self.pinned:
-            self.good = ORIGIN
+            self.good = _ORIGIN
         for part in self._slots[1 - self.good]:
             part.capture()
         self.pending = True
 
-    def settle(self, proved: bool) -> None:
-        if proved and self.pending:
-            self.good = 1 - self.good
-        self.pending = False
+    def trust(self) -> None:
+        self.good, self.pending, self.advanced = 1 - self.good, False, True
 
-    def restore(self, *, origin: bool = False) -> None:
-        self.good, self.pending = ORIGIN if origin else self.good, False
+    def start_over(self) -> None:
+        """Distrusts all but the starting weights, if they are still held."""
+        if self.pinned:
+            self.good, self.advanced = _ORIGIN, False
+
+    def restore(self) -> None:
+        self.pending = False
         for part in self._slots[self.good]:
             part.restore()
 
@@ -101,14 +126,13 @@ class Snapshots:
             [part.state() for part in slot] if index in needed else None
             for index, slot in enumerate(self._slots)
         ]
-        return {"pinned": self.pinned, "pending": self.pending, "good": self.good, "slots": slots}
+        return {**{name: getattr(self, name) for name in _FLAGS}, "good": self.good, "slots": slots}
 
     def prepare(self, state: Mapping[str, Any]) -> Commit:
-        pinned = _checks.flag("state's pinned", state["pinned"])
-        pending = _checks.flag("state's pending", state["pending"])
+        flags = {name: _checks.flag(f"state's {name}", state[name]) for name in _FLAGS}
         good = _checks.integer("state's good", state["good"], 0, 1)
         commits = []
-        for index in _needed(pinned, pending, good):
+        for index in _needed(flags["pinned"], flags["pending"], good):
             parts, saved = self._slots[index], state["slots"][index]
             if len(saved) != len(parts):
                 raise ValueError("state and this object differ in having save= and restore=")
@@ -117,10 +141,10 @@ class Snapshots:
         def commit() -> None:
             for adopt in commits:
                 adopt()
-            self.pinned, self.pending, self.good = pinned, pending, good
+            vars(self).update(flags, good=good)
 
         return commit
 
 
 def _needed(pinned: bool, pending: bool, good: int) -> set[int]:
-    return {good, 1 - good if pending else good, ORIGIN if pinned else good}
+    return {good, 1 - good if pending else good, _ORIGIN if pinned else good}

@@ -41,6 +41,8 @@ class Stages:
             "min_lr": None if min_lr is None else _checks.real("min_lr", min_lr, 0),
             "warmup": self.warmup,
         }
+        # Training steps, whatever drives the schedule.
+        self.horizon = self.patience if self.monitor == "loss" else _PATIENCE["loss"]
         self.start_over(0)
         self.options.update({name: self.test._options[name] for name in _TEST_OPTIONS})
 
@@ -51,7 +53,7 @@ class Stages:
         self.empty_window(seen)
 
     def empty_window(self, seen: int) -> None:
-        """By default the window halves with each drop, unless the run is a long one.
+        """By default the window shortens after a drop, unless the run is a long one.
 
         Most of what a lower rate gains comes at once, as the noise in the weights dies down.
         """
@@ -62,6 +64,9 @@ class Stages:
         options = {name: self.options[name] for name in _TEST_OPTIONS}
         warmup = max(self.warmup - seen, 0)
         self.test = _PlateauTest(1.0, patience=patience, warmup=warmup, **options)
+
+    def at_floor(self, lr: float) -> bool:
+        return self.floor is not None and lr <= self.floor * (1 + 1e-9)
 
     def drop(self, lr: float, seen: int) -> tuple[float, bool]:
         """The next rate, and whether to stop instead."""

@@ -11,9 +11,9 @@ import numpy as np
 from fastslope import _checks
 from fastslope._levels import saved_floats
 from fastslope._ranks import AllReduce, Ranks
-from fastslope._readback import CAPACITY, Readback
-from fastslope._record import BLOCKS, OPENING, Record, saved_record
-from fastslope._snapshots import ORIGIN, Snapshots
+from fastslope._readback import Readback
+from fastslope._record import Record, saved_record
+from fastslope._snapshots import Snapshots
 from fastslope._stages import Stages, saved_stages
 from fastslope._stateful import Commit, State, Stateful
 from fastslope._values import HOST_SCALARS
@@ -23,8 +23,9 @@ from fastslope.series import fit
 from fastslope.trend import Trend
 
 _MOST_FAILURES = 10  # rollbacks with no calm stretch between them
-TGT = 2
-_MOST_RESTARTS = 4  # on the evidence of a plateau alone
+_MOST_RESTARTS = 4  # of a run that was not diverging
+_EARLY = 3  # patiences, within which starting over is affordable
+_CALM = 256  # the fewest steps that end a series of failures
 _LARGEST_CUT = 10.0
 _COUNTS = ("steps", "validations", "began", "failures", "restarts", "verdict_block")
 
@@ -103,13 +104,12 @@ class Autopilot(Stateful):
         self._detector = DivergenceDetector() if detector is None else copy.copy(detector)
         self._detector.reset()
         self._ranks = None if all_reduce is None else Ranks(all_reduce)
-        self._record = Record(_block_size(self._stages))
+        self._record = Record(self._stages.horizon)
         self._waiting = Readback()
         self._snapshots = Snapshots(optimizer, save, restore)
         self._steps = self._validations = self._failures = self._restarts = 0
         self._began = 0  # the step at which the weights last were the starting ones
         self._verdict_block = 0  # the block at whose end an early drop is judged
-        self._advanced = False  # whether any weights have beaten the starting ones
         self._best_validation = math.inf
         self.events: list[Event] = []
         self.done = False
@@ -163,9 +163,9 @@ class Autopilot(Stateful):
             return self._fail(f"the validation loss is {loss}")
         badness = loss if self._stages.options["mode"] == "min" else -loss
         if badness <= self._best_validation:
-            self._best_validation, self._advanced = badness, True
+            self._best_validation = badness
             self._snapshots.propose()
-            self._snapshots.settle(proved=True)
+            self._snapshots.trust()
         plateau = self._stages.test.step(loss)
         return plateau and self._on_plateau(plateau.trend)
 
@@ -173,126 +173,122 @@ class Autopilot(Stateful):
         self._steps += 1
         badness, record = loss * self._sign, self._record
         record.block.append(badness)
-        if self._detector.step(badness):
-            if not math.isfinite(loss):
-                return self._fail(f"the loss is {loss}")
-            return self._fail(f"the loss has gone to {loss:.4g} and is not coming back")
-        if len(record.block) == record.size and (event := self._review()):
+        if self._detector.step(badness) and (event := self._on_alarm(loss)):
+            return event
+        if len(record.block) == record.size and (event := self._on_block()):
             return event
         if self._on_loss and (plateau := self._stages.test.step(loss)):
             return self._on_plateau(plateau.trend)
         return None
 
-    def _review(self) -> Event | None:
-        """Runs at the end of each block."""
+    def _on_alarm(self, loss: float) -> Event | None:
+        if not math.isfinite(loss):
+            return self._fail(f"the loss is {loss}")
+        record, detector = self._record, self._detector
+        since_rollback = record.count * record.size + len(record.block)
+        if len(detector._rise) == since_rollback and not record.from_start:
+            # Weights that were good are bad now, so the data has changed and the rate is innocent.
+            detector.reset()
+            record.best = record.first = record.early = math.inf
+            self._snapshots.pinned &= not self._on_loss
+            return None
+        return self._fail(f"the loss has gone to {loss:.4g} and is not coming back")
+
+    def _on_block(self) -> Event | None:
         record, snapshots, stages = self._record, self._snapshots, self._stages
         record.close_block()
-        age = self._steps - self._began
-        if snapshots.pinned and age < OPENING + 2 * CAPACITY and record.blew_up():
-            self._advanced = False
+        if snapshots.pinned and record.blew_up():
+            snapshots.start_over()
             return self._fail("the loss has been worse than at the start ever since")
-        fresh = snapshots.pinned and age < BLOCKS * CAPACITY and record.size == CAPACITY
-        if fresh and self._restarts < _MOST_RESTARTS and record.stalled(self._began > 0):
-            self._restarts += 1
-            return self._roll_back("stalled", self.lr / _LARGEST_CUT, origin=True)
-        if record.count * record.size >= max(stages.patience, 2 * OPENING):
+        if self._may_restart() and record.was_thrown():
+            cause = f"the first steps threw the loss to {record.peak * self._sign:.4g}"
+            return self._restart(cause, self.lr / _LARGEST_CUT)
+        if record.count * record.size >= max(stages.horizon, _CALM):
             self._failures = 0
         if not self._on_loss:
             return None
         if record.count == self._verdict_block:
             self._verdict_block = 0
-            if record.was_held_up(self._verdict_blocks()):
-                self._restarts += 1
-                cause = "the loss levelled off early and fell with the rate, which was too high"
-                settled = (
-                    age
-                    - stages.patience
-                    - stages.warmup
-                    - (self._verdict_blocks() + 0.5) * record.size
-                )
-                cut = min(max(TGT * stages.patience / max(settled, 1), 2), _LARGEST_CUT)
-                return self._roll_back(cause, self.lr / stages.factor / cut, origin=True)
-        if not self._verdict_block and (stages.drops or age > 2 * stages.patience + stages.warmup):
+            ratio = record.drop_against_training(suspect=self._began > 0)
+            if ratio > 0.75:
+                cause = "the loss levelled off early, so the rate was too high from the start"
+                return self._restart(cause, self.lr / stages.factor / min(4 * ratio, _LARGEST_CUT))
+        late = self._steps - self._began > _EARLY * stages.patience + stages.warmup
+        if (late or stages.drops) and not self._verdict_block:
             snapshots.pinned = False
-        self._keep_snapshots()
+        snapshots.review(record)
         return None
-
-    def _keep_snapshots(self) -> None:
-        """A candidate is proved by the block after it. A loss precedes its step's update."""
-        record, snapshots = self._record, self._snapshots
-        # With one slot free, a capture displaces the last good snapshot, so captures are rare.
-        interval = min(2 ** (record.count.bit_length() - 1), 8) if snapshots.pinned else 2
-        if snapshots.pending or record.count % interval == 0:
-            beats_start = self._advanced or record.levels[-1] <= record.first
-            good = (beats_start or not snapshots.pinned) and record.near_best()
-            if snapshots.pending:
-                snapshots.settle(proved=good)
-                self._advanced |= good
-            elif good:
-                snapshots.propose()
-
-    def _verdict_blocks(self) -> int:
-        return min(max(self._stages.patience // (4 * self._record.size), 4), BLOCKS // 2)
 
     def _on_plateau(self, trend: Trend) -> Event:
         stages, record = self._stages, self._record
-        early = self._snapshots.pinned and not stages.drops and self._restarts < _MOST_RESTARTS
+        early = self._may_restart() and not stages.drops
         subject = "loss" if self._on_loss else "validation loss"
         cause = f"the {subject} has not improved over its last {stages.test.patience:,} values"
         crept_up = self._on_loss and record.crept_up()
         if crept_up:
-            cause += f" and has crept up from {record.best * self._sign:.4g}"
+            cause += f" and has crept away from its best, {record.best * self._sign:.4g}"
         lr, stop = stages.drop(self.lr, self._seen())
         self._verdict_block = 0
         if stop:
             cause += ", and the rate is at its lowest"
             return self._stop(cause, trend, restore=crept_up or not self._on_loss)
         if crept_up:
-            self._restarts += early
-            return self._roll_back(cause, lr, origin=early)
-        if early and self._on_loss and record.size == CAPACITY:
-            self._verdict_block = record.count + 1 + self._verdict_blocks()
+            record.best = math.inf  # measured afresh, in case it was the data that changed
+            return self._restart(cause, lr) if early else self._roll_back(cause, lr)
+        if early and self._on_loss:
+            self._verdict_block = record.count + 1 + record.trial
         self.optimizer.lr = lr
         return self._report("drop", trend, f"{cause}; the rate drops to {lr:.3g}")
 
     def _fail(self, cause: str) -> Event:
         """One mishap in a healthy run halves the rate. Each further one cuts it harder."""
-        lr, floor = self.lr, self._stages.floor or 0.0
         self._failures += 1
         if self._failures > _MOST_FAILURES:
-            cause += f", and {_MOST_FAILURES} rollbacks down to a rate of {lr:.3g} have not helped"
-        elif lr <= floor * (1 + 1e-9):
+            cause += f", and {_MOST_FAILURES} rollbacks to ever lower rates have not helped"
+        elif self._stages.at_floor(self.lr):
             cause += ", and the rate is at its lowest"
         else:
-            cut = min(2.0**self._failures, _LARGEST_CUT) if self._advanced else _LARGEST_CUT
-            origin = self._snapshots.pinned and not self._advanced
-            return self._roll_back(cause, max(lr / cut, floor), origin=origin)
+            cut = 2.0**self._failures if self._snapshots.advanced else math.inf
+            return self._roll_back(cause, self.lr / min(cut, _LARGEST_CUT))
         return self._stop(cause, self._recent_trend(), restore=True)
 
-    def _roll_back(self, cause: str, lr: float, *, origin: bool) -> Event:
-        trend = self._recent_trend()
-        self._put_back(lr, origin=origin)
-        origin = self._snapshots.pinned and self._snapshots.good == ORIGIN
-        if origin:
-            self._began, self._advanced, self._best_validation = self._steps, False, math.inf
-            self._stages.start_over(self._seen())
+    def _may_restart(self) -> bool:
+        allowed = self._snapshots.pinned and self._restarts < _MOST_RESTARTS
+        return allowed and not self._stages.at_floor(self.lr)
+
+    def _restart(self, cause: str, lr: float) -> Event:
+        self._restarts += 1
+        self._snapshots.start_over()
+        return self._roll_back(cause, lr)
+
+    def _roll_back(self, cause: str, lr: float) -> Event:
+        trend, stages = self._recent_trend(), self._stages
+        if self._snapshots.at_origin:
+            where = "the starting weights"
+            self._began, self._best_validation = self._steps, math.inf
+            self._record = Record(stages.horizon)
+            self._snapshots.start_over()
+            self._detector.reset()
+            stages.start_over(self._seen())
         else:
-            self._stages.empty_window(self._seen())
-        first, self._record = self._record.first, Record(self._record.size)
-        self._record.first = math.inf if origin else first
+            where = "the last good weights"
+            self._record.resume()
+            self._detector._forget_rise()
+            stages.empty_window(self._seen())
         self._verdict_block = 0
-        self._detector.reset()
-        where = "the starting weights" if origin else "the last good weights"
+        lr = max(lr, stages.floor or 0.0)
+        self._put_back(lr)
         return self._report("rollback", trend, f"{cause}; back to {where} at a rate of {lr:.3g}")
 
     def _stop(self, cause: str, trend: Trend, *, restore: bool) -> Event:
         if restore:
             self._put_back(self.lr)
+            cause += "; the best weights are back"
         self.done, self._record.block = True, []
-        return self._report("stop", trend, cause + "; the best weights are back" * restore)
+        return self._report("stop", trend, cause)
 
-    def _put_back(self, lr: float, *, origin: bool = False) -> None:
-        self._snapshots.restore(origin=origin)
+    def _put_back(self, lr: float) -> None:
+        self._snapshots.restore()
         self.optimizer.lr = lr  # last, as a restore callback may bring an old rate back
 
     def _report(self, kind: Any, trend: Trend, reason: str) -> Event:
@@ -314,7 +310,6 @@ class Autopilot(Stateful):
             **{name: getattr(self, f"_{name}") for name in _COUNTS},
             "lr": self.lr,
             "done": self.done,
-            "advanced": self._advanced,
             "best_validation": self._best_validation,
             "events": [dataclasses.asdict(event) for event in self.events],
             "waiting": np.array(self._waiting.values(), np.float64),
@@ -328,13 +323,12 @@ class Autopilot(Stateful):
         stages = saved_stages(state["schedule"])
         detector = DivergenceDetector(window=state["detector"]["window"])
         detector.load_state_dict(state["detector"])
-        record = saved_record(state["record"], _block_size(stages))
+        record = saved_record(state["record"], stages.horizon)
         waiting = saved_floats("waiting", state["waiting"], record.size - len(record.block) - 1)
         lr = _checks.real("state's lr", state["lr"], 0)
         fields = {
             **{f"_{name}": _checks.integer(f"state's {name}", state[name]) for name in _COUNTS},
             "done": _checks.flag("state's done", state["done"]),
-            "_advanced": _checks.flag("state's advanced", state["advanced"]),
             "_best_validation": _checks.number("state's best", state["best_validation"]),
             "events": [Event(**{**e, "trend": Trend(**e["trend"])}) for e in state["events"]],
             "_detector": detector,
@@ -355,8 +349,3 @@ class Autopilot(Stateful):
     def __repr__(self) -> str:
         options = ", ".join(f"{name}={value!r}" for name, value in self._stages.options.items())
         return f"{type(self).__name__}({self.optimizer!r}, {options})"
-
-
-def _block_size(stages: Stages) -> int:
-    """A short patience means that a step is something long, such as an epoch."""
-    return min(max(stages.patience // 2, 2), CAPACITY) if stages.monitor == "loss" else CAPACITY

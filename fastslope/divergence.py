@@ -91,6 +91,12 @@ class DivergenceDetector(Stateful):
         alarms = np.fromiter(map(self.step, map(float, device.to_host(array))), bool, len(array))
         return np.flatnonzero(alarms & ~np.append(before, alarms[:-1])).tolist()
 
+    def _forget_rise(self) -> None:
+        """Keeps the bar, as the run has been put back to before the rise."""
+        self._rise, self._lasting = [], False
+        if self._plain is not None:
+            self._plain.reset()
+
     def _follow_rise(self, loss: float) -> None:
         rise, bar = self._rise, self._bar
         rise.append(loss)
