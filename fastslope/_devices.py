@@ -36,6 +36,14 @@ class Device:
         """The array in host memory, which is the array itself if it is there already."""
         return array
 
+    def capturing(self) -> bool:
+        """Whether work is being recorded in a CUDA graph, to be replayed without the host."""
+        return False
+
+    def supersede(self, old: Any, new: Any) -> Any:
+        """The store to use in place of `old`, if there is one, with the contents of `new`."""
+        return new
+
 
 CPU = Device()
 _import = functools.cache(importlib.import_module)

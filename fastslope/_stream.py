@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fastslope import _checks, _values
-from fastslope._devices import Array, Device, device_named
+from fastslope._devices import CPU, Array, Device, device_named
 from fastslope._line import EMPTY
 from fastslope._stateful import Commit, State, Stateful, require_same, saved_array
 from fastslope._values import HOST_SCALARS, MAX_WINDOW
@@ -29,6 +29,8 @@ class History:
         return streams.Window(self._device, self._series, capacity, self._quantile)
 
     def _reserve(self, extra: int) -> None:
+        if self._device.capturing():
+            raise RuntimeError("a CUDA graph cannot make room for more values: give a window")
         needed = self._count + extra
         if needed > self._window.capacity:
             if needed * self._series > MAX_HELD:
@@ -89,6 +91,7 @@ class Stream(Stateful):
         self._window, self._series, self._quantile = window, series, quantile
         self._shape = () if series is None else (series,)
         self._device = device_named(device)
+        self._direct = series is None and self._device is CPU  # there is no stream to choose
         self.reset()
 
     @property
@@ -109,12 +112,12 @@ class Stream(Stateful):
 
     def push(self, y: Any) -> None:
         """Takes one value, or one for each series."""
-        if type(y) in HOST_SCALARS and self._series is None:
+        if type(y) in HOST_SCALARS and self._direct:
             return self._store.push(float(y))
         if self._series is None:
             value = _values.scalar("y", y, self._device)
         else:
-            value = _values.on_device("y", y, self._device)
+            value = _values.on_device("y", y, self._device, halves=True)
             if value.shape != self._shape:
                 raise ValueError(f"y must have shape {self._shape}, got {value.shape}")
             if self._series == 1:
@@ -149,7 +152,7 @@ class Stream(Stateful):
                 store = streams.Window(device, series, self._window, self._quantile)
             if state is not None:
                 store.restore(state)
-        self._store: Any = store
+            self._store: Any = device.supersede(vars(self).get("_store"), store)
 
     def _state(self) -> State:
         with self._device.active():

@@ -16,8 +16,11 @@ HOST_SCALARS = frozenset({float, int, np.float64, np.float32})
 _FLOATS = (np.dtype(np.float64), np.dtype(np.float32))
 
 
-def floats(name: str, values: Any) -> tuple[Array, Device]:
-    """`values` as a float32 or float64 array where they are; one that is already is not copied."""
+def floats(name: str, values: Any, halves: bool = False) -> tuple[Array, Device]:
+    """`values` as a float32 or float64 array where they are; one that is already is not copied.
+
+    With `halves`, half precision on a GPU passes too, so that a push needs no conversion.
+    """
     if type(values) is np.ndarray and values.dtype in _FLOATS:
         return values, CPU
     if isinstance(values, np.ma.MaskedArray):
@@ -26,6 +29,8 @@ def floats(name: str, values: Any) -> tuple[Array, Device]:
     if device is CPU:
         array = np.asarray(array)
     if array.dtype in _FLOATS:
+        return array, device
+    if halves and device is not CPU and array.dtype.name in ("float16", "bfloat16"):
         return array, device
     if array.dtype.kind == "O" and array.ndim:
         numbers = [_checks.number(f"each item of {name}", item) for item in array.flat]
@@ -55,9 +60,9 @@ def _from_sequence(name: str, values: Any) -> np.ndarray:
         raise ValueError(f"{name} is ragged: its series differ in length") from error
 
 
-def on_device(name: str, values: Any, device: Device) -> Array:
+def on_device(name: str, values: Any, device: Device, halves: bool = False) -> Array:
     """`floats` for an object that lives on `device`."""
-    array, found = floats(name, values)
+    array, found = floats(name, values, halves)
     if found is not device:
         raise ValueError(
             f"{name} is on {found}, but this object is on {device}; "
@@ -70,7 +75,7 @@ def scalar(name: str, value: Any, device: Device) -> Any:
     """One number: a Python float, or a one-element array if it is on this GPU."""
     if not _arrays.on_gpu(value):
         return _checks.number(name, value)
-    array = on_device(name, value, device)
+    array = on_device(name, value, device, halves=True)
     if array.size != 1:
         raise ValueError(f"{name} must be a single number, got shape {array.shape}")
     return array.reshape(1)

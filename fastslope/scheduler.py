@@ -211,11 +211,13 @@ class PlateauScheduler(Stateful):
             schedule = self._device.backend("schedule").Schedule(self._device, policy, self._rate)
             schedule.resume(window, max(options["warmup"] - window["steps"], 0))
             self._rate.fill(lr)
+            schedule = self._device.supersede(vars(self).get("_schedule"), schedule)
         self._options, self._schedule = options, schedule
 
     def _state(self) -> State:
         with self._device.active():
-            return {**self._options, "lr": float(self.lr), **self._schedule.state()}
+            lr = self._device.to_host(self._rate).item()
+            return {**self._options, "lr": lr, **self._schedule.state()}
 
     def _prepare(self, state: Mapping[str, Any]) -> Commit:
         require_same(state, patience=self.patience)
@@ -232,6 +234,8 @@ class PlateauScheduler(Stateful):
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes)
+        with self._device.active():  # CuPy unpickles onto whichever device is current
+            self._rate = self._device.xp.asarray(self._rate)
         self.load_state_dict(attributes["_schedule"])
 
     def __copy__(self) -> "PlateauScheduler":

@@ -44,12 +44,13 @@ class Trend:
         >>> round(fit([4.0, 3.1, 1.9, 1.0]).probability_slope_below(-1.0), 2)
         0.68
         """
-        excess = self.slope - _checks.real("threshold", threshold)
+        threshold = _checks.real("threshold", threshold)
         found = _arrays.view("slope", self.slope)
         if found is None or isinstance(self.slope, float):
-            return probabilities(excess, self.stderr)[0]
+            return probabilities(self.slope - threshold, self.stderr)[0]
         device = found[1]
         with device.active():
+            excess = self.slope - threshold
             below = device.backend("series").probability_negative(device, excess, self.stderr)
             return device.xp.where(device.xp.isnan(self.p_decreasing), np.nan, below)
 

@@ -3,6 +3,10 @@
 #include "losses.cuh"
 #include "select.cuh"
 
+// There is only one block, so the compiler need not save registers for others.
+#undef KERNEL
+#define KERNEL extern "C" __global__ void __launch_bounds__(THREADS, 1)
+
 // The whole block must call. `plain` is set to the untrimmed fit.
 DEVICE bool is_plateau(const double* ring, i64 count, const Policy& policy, Line& plain) {
     const i64 size = policy.patience;

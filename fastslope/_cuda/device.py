@@ -77,6 +77,16 @@ class Gpu(Device):
             device.synchronize()
             return array.get()
 
+    def capturing(self) -> bool:
+        return bool(self.xp.cuda.get_current_stream(self.index).is_capturing())
+
+    def supersede(self, old: Any, new: Any) -> Any:
+        """Keeps the old memory, as a captured graph may go on writing to it."""
+        if not hasattr(old, "take_over"):
+            return new
+        old.take_over(new)
+        return old
+
 
 def _cupy(needed_by: str) -> Any:
     try:

@@ -15,6 +15,14 @@ LANES, STRETCH = 4, 128
 BATCH = 2**22  # windows that are ranked at a time, which bounds the scratch memory
 
 
+def sliding_program(dtype: Any) -> Program:
+    return program("rolling.cu", dtype, 128, LANES=LANES, STRETCH=STRETCH)
+
+
+def ranks_program(dtype: Any) -> Program:
+    return program("ranks.cu", dtype, 128)
+
+
 def rolling_slope(device: Gpu, series: Array, window: int) -> Array:
     out = device.xp.empty(series.shape, np.float64)
     _slide(device, series, window, None, out)
@@ -59,7 +67,7 @@ def _slide(device: Gpu, series: Array, window: int, counts: Array, fields: Array
     if size < window:
         return
     y = device.xp.ascontiguousarray(series)
-    code = program("rolling.cu", y.dtype, 128, LANES=LANES, STRETCH=STRETCH)
+    code = sliding_program(y.dtype)
     stretches = -(-(size - window + 1) // STRETCH)
     arguments = (y, _tree(code, device, y, None, window), rows, size, window, stretches)
     for_each(code, device, "rolling_fits", rows * stretches * LANES, *arguments, counts, fields)
@@ -88,7 +96,7 @@ class _Batch:
 
     def __init__(self, device: Gpu, y: Array, window: int) -> None:
         self.device, self.y, self.window, self.windows = device, y, window, y.size - window + 1
-        self.code = program("ranks.cu", y.dtype, 128)
+        self.code = ranks_program(y.dtype)
         self.queries = device.xp.empty((self.windows, 6), np.int64)
 
     def launch(self, name: str, *arguments: Any) -> None:

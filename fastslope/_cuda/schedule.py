@@ -47,8 +47,17 @@ class Schedule:
         self._waiting: list[Plateau] = []
 
     def step(self, loss: Any) -> bool:
-        self._take(1, *as_losses(loss))
+        if isinstance(loss, float):  # the caller makes the device active only for an array
+            with self.device.active():
+                self._take(1, *as_losses(loss))
+        else:
+            self._take(1, *as_losses(loss))
         return False
+
+    def take_over(self, other: "Schedule") -> None:
+        for ours, theirs in zip(self.memory, other.memory, strict=True):
+            ours[...] = theirs
+        self.policy, self._collected, self._waiting = other.policy, 0, []
 
     def replay(self, losses: Array) -> None:
         """In pieces too short to make more decisions than the device can hold."""

@@ -1,10 +1,11 @@
 """Whole-series statistics of the rows of a two-dimensional float array, with any strides."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastslope._cuda.device import Gpu
+from fastslope._cuda.program import Program
 from fastslope._cuda.rolling import rolling_fit, rolling_quantile, rolling_slope
 from fastslope._cuda.statistics import (
     LINE,
@@ -36,6 +37,10 @@ class Layout(NamedTuple):
     size: int
     runs: int  # in each row
     length: int  # of a run
+
+
+def counts_program(dtype: Any, threads: int) -> Program:
+    return program("counts.cu", dtype, threads, Layout=Layout)
 
 
 def _parts(size: int, length: int) -> int:
@@ -96,7 +101,7 @@ def count_stalled(
     cutoffs = None if quantile is None else select_rows(device, series, quantile)
     length = max(RUN, -(-size // MAX_RUNS))
     layout = Layout(rows, size, -(-size // length), length)
-    code = program("counts.cu", series.dtype, threads_for(layout.runs), Layout=Layout)
+    code = counts_program(series.dtype, threads_for(layout.runs))
     runs, shared, z2 = rows * layout.runs, (series, layout, cutoffs, anchors), score * score
     sums = xp.empty((runs, 8), np.float64)
     for_each(code, device, "find_anchors", runs, *shared, counts)

@@ -1,6 +1,7 @@
 """Streams of values, k at a time. A push is one launch; the work of a result waits for a read."""
 
 import sys
+from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from fastslope._devices import Array
 from fastslope._stateful import State
 
 
-class _Store:
+class _Store(ABC):
     """`memory` is everything that a captured graph points to."""
 
     def __init__(self, device: Gpu, kernel: str, rows: Array, *sizes: int) -> None:
@@ -34,6 +35,10 @@ class _Store:
     def push(self, value: Any) -> None:
         self._push(*as_losses(value))
 
+    def take_over(self, other: "_Store") -> None:
+        for ours, theirs in zip(self.memory, other.memory, strict=True):
+            ours[...] = theirs
+
     def _count(self) -> int:
         return self.device.to_host(self.pushed[:1]).item()
 
@@ -42,8 +47,8 @@ class _Store:
         if state["values"].size:
             self.extend(self.device.xp.asarray(state["values"]))
 
-    def extend(self, values: Array) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def extend(self, values: Array) -> None: ...
 
 
 class Totals(_Store):

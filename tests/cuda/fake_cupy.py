@@ -330,9 +330,9 @@ def _foreign(owner, interface, device_id):
 def asarray(value, dtype=None, order=None):
     if not isinstance(value, ndarray) and hasattr(value, "__cuda_array_interface__"):
         value = _foreign(value, value.__cuda_array_interface__, 0)
-    if isinstance(value, ndarray):
+    if isinstance(value, ndarray) and value.data.device_id == _current.device:
         return value.astype(dtype or value.dtype, order or "K", copy=False)
-    host = np.asarray(value, dtype, order)
+    host = np.asarray(value._host if isinstance(value, ndarray) else value, dtype, order)
     _upload()
     result = _allocate(host.shape, host.dtype, "F" if host.flags.fnc else "C")
     result._host[...] = host
