@@ -127,6 +127,13 @@ def test_a_cut_last_line_is_dropped_or_holds_its_loss(name):
         ('{"config": {"lr": 1}}\n{"loss": "NaN"}\n{"loss": null}\n{"loss": 2}\n', [NAN, 2]),
         ('{"loss": [0.5, 0.25], "val_loss": [1, 2]}', [0.5, 0.25]),
         ("[0.5, 0.25]", [0.5, 0.25]),
+        ("step,loss\n1,9\n2,8\n3,7\n", [9, 8, 7]),
+        ('Run {7}\n{\n "log_history": [\n  {"loss": 0.5}\n ]\n}\n{\n "lo', [0.5]),
+        ('Run 7\n{"log_history": [{"loss": 0.5}]}\n', [0.5]),
+        ('{"log_history": [\n{"loss": 0.5},\n{"loss": 0.25}]}', [0.5, 0.25]),
+        ('{"loss": 0.5, "lr": [0.1, 0.2]}\n{"loss": 0.25, "lr": [0.1, 0.2]}', [0.5, 0.25]),
+        ('{\n "lr": 0.1\n}\nloss: 0.5\nloss: 0.25\n', [0.5, 0.25]),
+        ("step,loss\n1,0.5\nResumed from step 1\n2,0.25\nDone\n", [0.5, 0.25]),
         ("[[1700000000.5, 1, 0.5], [1700000001.5, 2, 0.25]]", [0.5, 0.25]),
         ("{'loss': 0.5, 'epoch': 0.1}\n{'eval_loss': 9}\n{'loss': '0.25'}\n", [0.5, 0.25]),
         ("train loss: 0.5, val loss: 0.9\ntrain loss: 0.25, val loss: 0.8\n", [0.5, 0.25]),
@@ -191,6 +198,7 @@ def test_rates_and_durations_are_not_steps():
 
 
 def test_grouped_steps():
+    assert read("step;loss\n1.000;1,5\n2.000;1,4\n").steps.tolist() == [1000, 2000]
     assert read("step;loss\n999;1,5\n1.000;1,4\n").steps.tolist() == [999, 1000]
     assert read("step: 999 loss: 2\nstep: 1,000 loss: 1\n").steps.tolist() == [999, 1000]
     assert read("epoch,loss\n0.125,2\n1.125,1\n").steps.tolist() == [0.125, 1.125]

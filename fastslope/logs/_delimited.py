@@ -20,6 +20,7 @@ from fastslope.logs._table import (
 
 _FORMATS = {"\t": "TSV", ";": "CSV", ",": "CSV", "|": "columns", " ": "columns"}
 _SPARE = " spare"  # no name of a column starts with a space
+_DECIMAL_COMMA = re.compile(r"-?\d+(,\d+([eE][-+]?\d+)?)?")
 _FIELD = re.compile(rf"[:=]\s*{NUMBER}")
 
 
@@ -47,7 +48,10 @@ def find_layout(head: list[str]) -> Layout | None:
     found = [layout for layout in layouts if layout]
     most = max((layout.rows for layout in found), default=0)
     found = [layout for layout in found if 2 * layout.rows >= most]
-    return max(found, key=lambda it: (it.names is not None, it.rows), default=None)
+    best = max(found, key=lambda it: (it.names is not None, it.rows), default=None)
+    if best and best.width == 1 and best.names is None:
+        _refuse_steps_that_look_like_numbers(head)
+    return best
 
 
 def read_rows(text: str, layout: Layout, notes: list[str]) -> Table:
@@ -74,12 +78,17 @@ def read_rows(text: str, layout: Layout, notes: list[str]) -> Table:
     long = frame[_SPARE].str.strip_chars() != ""
     if long.any():
         raise LogError(f"{place(long.arg_true()[0])} has more than {len(names)} cells")
-    # Appending to a log often writes its header again.
-    header = pl.all_horizontal(pl.col(_SPARE).is_null(), pl.nth(layout.width - 1) == names[-1])
-    again = frame.select(header.fill_null(False)).to_series()
+    # Appending to a log often writes its header again, and scripts add remarks.
+    first, *others = (pl.nth(index) for index in range(layout.width))
+    is_header = (pl.nth(layout.width - 1) == names[-1]).fill_null(False)
+    again = frame.select(is_header).to_series()
     for row in frame.filter(again).unique().iter_rows():
         if unique_names([cell or "" for cell in row[:-1]]) != names:
             raise LogError("the header is repeated with other columns; split the file there")
+    if others:
+        is_alone = pl.all_horizontal(other.is_null() for other in others)
+        remarks = frame.select(is_alone & first.str.contains(r"^\D*$|^\D\S* ")).to_series()
+        again |= remarks.fill_null(False) & frame.to_series().cast(float, strict=False).is_null()
 
     def cells(name: str) -> pl.Series:
         column = frame.get_column(name)
@@ -190,19 +199,18 @@ def _without_header(rows: list[list[str]], separator: str) -> Layout | None:
     start = next(index for index, row in data if len(row) == width or len(row) > 1)
     if (width == 1 and separator != " ") or 3 * len(data) < sum(map(bool, rows[start:])):
         return None
-    if separator == "," and width == 2 and _has_decimal_commas([row for _, row in data]):
-        return None
+    if separator == "," and all(_DECIMAL_COMMA.fullmatch(",".join(row)) for _, row in data):
+        return None  # taken as one number a line
     return Layout(separator, width, start, None, len(data))
 
 
-def _has_decimal_commas(rows: list[list[str]]) -> bool:
-    """Whether lines such as 1,25 each hold one number rather than a step and a loss."""
-    if not all(re.fullmatch(r"-?\d+(,\d+([eE][-+]?\d+)?)?", ",".join(row)) for row in rows):
-        return False
-    first = [float(row[0]) for row in rows]
-    if len(rows) > 2 and first == sorted(set(first)):
+def _refuse_steps_that_look_like_numbers(lines: list[str]) -> None:
+    pairs = [
+        line.strip() for line in lines if "," in line and _DECIMAL_COMMA.fullmatch(line.strip())
+    ]
+    first = [float(pair.split(",")[0]) for pair in pairs]
+    if len(pairs) > 2 and first == sorted(set(first)):
         raise LogError(
-            f"lines such as {quoted(','.join(rows[0]))} may be a step and a loss, or one number "
+            f"lines such as {quoted(pairs[0])} may be a step and a loss, or one number "
             "with a decimal comma; add a header line"
         )
-    return True

@@ -14,7 +14,6 @@ from fastslope.logs._tail import is_cut_short
 
 _HEAD_LINES = 400
 _HEAD_CHARACTERS = 1 << 20
-_DOCUMENT = re.compile(r'\s*(\{\s*["}]|\[\s*[\[{]|\[[-+.,\s\deENanulIfity]*+\]\s*\Z)')
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
@@ -34,11 +33,10 @@ def read_tables(data: bytes, growing: bool, notes: list[str]) -> tuple[str, list
     filled = [line.strip() for line in head if line.strip()]
     if not filled:
         raise LogError("the log is empty")
+    if document := _json.find_document(text, filled):
+        return "JSON", _json.read_document(document, notes)
     records = [line for line in filled if _json.starts_record(line)]
     whole_records = sum(map(_json.is_valid, records))
-    alone = len(filled) == 1 and (whole_records == 0 or re.search(r'":\s*[\[{]', filled[0]))
-    if _DOCUMENT.match(text) and (alone or (filled[0] not in records[:1])):
-        return "JSON", _json.read_document(text, notes)
     is_json = whole_records > 0 and any("loss" in line.lower() for line in records)
     is_json |= 2 * whole_records >= len(filled)
     text = _without_unfinished_line(text, is_json, growing, notes)

@@ -14,6 +14,8 @@ from fastslope.logs._table import Table, batches, entry_place, line_place, uniqu
 
 Record = dict[str, Any]
 
+_AROUND = 4  # lines of other text, such as a title, that may stand before or after a document
+_OPENING = re.compile(r"\{\s*$|\[\s*($|\{|\[\s*[-\d]|[-+.,\s\deENanulIfity]++\]?$)")
 _RECORD_LINE = re.compile(r'^[ \t]*\{[ \t]*"', re.MULTILINE)
 
 
@@ -31,6 +33,35 @@ def is_valid(text: str) -> bool:
 
 def starts_record(line: str) -> bool:
     return _RECORD_LINE.match(line) is not None
+
+
+def find_document(text: str, head: list[str]) -> str | None:
+    """The one JSON document that a text consists of, as opposed to a record on each line."""
+    for index, line in enumerate(head[: _AROUND + 1]):
+        is_nested = len(head) <= 2 * _AROUND and re.search(r'":\s*(\[|\{.*\{)', line)
+        if starts_record(line):
+            others = any(map(starts_record, head[index + 1 :]))
+            unclosed = len(head) > index + 1 and line.endswith((",", "[", "{"))
+            if (others and not line.endswith(("[", "{"))) or not (is_nested or unclosed):
+                return None
+        elif not _OPENING.match(line):
+            continue
+        start = 0
+        for earlier in head[:index]:
+            start = text.index(earlier, start) + len(earlier)
+        start = text.index(line, start)
+        closing = "}" if line[0] == "{" else "]"
+        if line.endswith(closing):
+            end = start + len(line)
+        else:
+            end = text.find(f"\n{closing}", start) + 2
+            end = end if end > 1 else len(text)
+        # Printed settings may open a log of another kind.
+        rest = text[end : end + 4096].strip()
+        return (
+            None if rest.count("\n") >= _AROUND - 1 or "loss" in rest.lower() else text[start:end]
+        )
+    return None
 
 
 def read_lines(text: str, notes: list[str]) -> Table:

@@ -1,8 +1,11 @@
 """One series of losses read from a log."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
+
+from fastslope import _values
 
 
 class LogError(ValueError):
@@ -24,6 +27,20 @@ class Log:
     step_column: str | None = None
     format: str = "sequence"
     notes: tuple[str, ...] = ()
+
+
+def as_log(source: Any) -> Log:
+    """A `Log` as it is, or one made from a sequence or array of losses."""
+    if isinstance(source, Log):
+        return source
+    array, device = _values.floats("source", source)
+    if array.ndim != 1 or not array.size:
+        raise ValueError(f"source must be one series of losses, got shape {array.shape}")
+    return Log(np.array(device.to_host(array), np.float64), np.arange(1.0, array.size + 1))
+
+
+def missing_extra(error: ModuleNotFoundError) -> ImportError:
+    return ImportError(f'{error.name} is not installed; run: pip install "fastslope[cli]"')
 
 
 def quoted(text: str, limit: int = 120) -> str:

@@ -5,7 +5,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from fastslope.logs._log import Log, LogError, quoted
+from fastslope.logs._log import Log, LogError, missing_extra, quoted
 
 LARGEST_LOG = 2**31 - 1
 
@@ -73,7 +73,3 @@ def parse_log(data: bytes, column: str | None, *, growing: bool = False) -> Log:
     return Log(
         losses, steps, tuple(restarts.tolist()), name, step_column, format_name, tuple(notes)
     )
-
-
-def missing_extra(error: ModuleNotFoundError) -> ImportError:
-    return ImportError(f'{error.name} is not installed; run: pip install "fastslope[cli]"')

@@ -34,7 +34,7 @@ class Table:
         if cells.dtype != pl.String:
             return cells.cast(pl.Float64)
         if counter:
-            cells = _ungrouped(cells)
+            cells = _ungrouped(cells, self.comma_is_decimal)
         values = cells.cast(pl.Float64, strict=False)
         if values.null_count() == cells.null_count():
             return values
@@ -112,12 +112,14 @@ def _tidied(cells: pl.Series) -> pl.Series:
     return text.set(text.str.to_lowercase().is_in(ABSENT).fill_null(False), None)
 
 
-def _ungrouped(cells: pl.Series) -> pl.Series:
+def _ungrouped(cells: pl.Series, comma_is_decimal: bool) -> pl.Series:
     """Steps written as 1,000 or 1.000 are whole numbers when every entry reads that way."""
     separator = r"[., \u00a0\u202f']"
     if cells.str.contains(_GROUPED_INTEGER).all():
         grouped = cells.str.contains(separator)
-        fixed_decimals = cells.str.contains(r"^0\D").any() or grouped.all()
+        fixed_decimals = cells.str.contains(r"^0\D").any() or (
+            grouped.all() and not comma_is_decimal
+        )
         if grouped.any() and not (fixed_decimals and cells.str.contains(r"\.").any()):
             return cells.str.replace_all(separator, "")
     return cells

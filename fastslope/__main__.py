@@ -1,0 +1,5 @@
+import sys
+
+from fastslope.cli import main
+
+sys.exit(main())
