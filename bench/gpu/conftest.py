@@ -1,0 +1,37 @@
+"""Races on a GPU. Under emulation each runs once, small and untimed, to keep its code working."""
+
+import pytest
+
+from tests.cuda.plugin import _cuda_as_marked, cuda  # noqa: F401
+
+
+@pytest.fixture
+def size(cuda):  # noqa: F811
+    """size(on a GPU, under emulation)"""
+    return lambda real, emulated: real if cuda.kind == "gpu" else emulated
+
+
+@pytest.fixture
+def gpu_race(cuda, request):  # noqa: F811
+    """`race`, where a turn queues `calls` calls and then waits for the device."""
+
+    def waited(function, calls):
+        def turn():
+            for _ in range(calls):
+                function()
+            cuda.xp.cuda.Device().synchronize()
+
+        return turn
+
+    def run(label, ours, peers, *, target=None, calls=5):
+        if cuda.kind != "gpu":
+            for function in (ours, *peers.values()):
+                waited(function, 1)()
+            return None
+        turns = {name: waited(peer, calls) for name, peer in peers.items()}
+        race = request.getfixturevalue("race")
+        return race(label, waited(ours, calls), turns, target=target, per=calls)
+
+    yield run
+    if cuda.kind == "gpu":
+        cuda.xp.get_default_memory_pool().free_all_blocks()
