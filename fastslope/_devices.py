@@ -36,6 +36,10 @@ class Device:
         """The array in host memory, which is the array itself if it is there already."""
         return array
 
+    def scalar_in_place(self, value: Any) -> Any:
+        """A quick way for this back end to take a common kind of device scalar, or None."""
+        return None
+
     def capturing(self) -> bool:
         """Whether work is being recorded in a CUDA graph, to be replayed without the host."""
         return False

@@ -31,7 +31,7 @@ DEVICE Suffix extended(Suffix a, Suffix b) {
             a.scale};
 }
 
-// A fall is a positive covariance c of t and d, with c² (n - 2 + z²) >= z² Stt Sdd.
+// A fall is a positive covariance c of t and d, with c^2 (n - 2 + z^2) >= z^2 Stt Sdd.
 DEVICE bool stalls(Suffix s, double z2) {
     const double c = s.n * s.td - s.t * s.d;
     const double spreads = (s.n * s.tt - s.t * s.t) * (s.n * s.dd - s.d * s.d);

@@ -5,7 +5,7 @@ enum Kind { FLOAT64, FLOAT32, FLOAT16, BFLOAT16 };
 struct Losses {
     const void* first;  // null for a number from the host
     i64 stride;         // in bytes
-    int kind;
+    i64 kind;
     double number;
 
     DEVICE double operator[](i64 index) const {

@@ -23,7 +23,7 @@ DEVICE bool is_plateau(const double* ring, i64 count, const Policy& policy, Line
 
 // `count` is below zero during the warm-up. Every thread keeps the same copy of the progress.
 KERNEL take_losses(const Policy* stored, Progress* progress, double* ring, double* rate,
-                   Plateau* plateaus, i64 size, const void* first, i64 stride, int kind,
+                   Plateau* plateaus, i64 size, const void* first, i64 stride, i64 kind,
                    double number) {
     const Losses losses{first, stride, kind, number};
     const Policy policy = *stored;

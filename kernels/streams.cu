@@ -2,7 +2,7 @@
 #include "lines.cuh"
 #include "losses.cuh"
 
-KERNEL push_totals(Line* totals, i64* pushed, i64 rows, const void* first, i64 stride, int kind,
+KERNEL push_totals(Line* totals, i64* pushed, i64 rows, const void* first, i64 stride, i64 kind,
                    double number) {
     const i64 row = thread_in_grid();
     if (row >= rows) return;
@@ -11,7 +11,7 @@ KERNEL push_totals(Line* totals, i64* pushed, i64 rows, const void* first, i64 s
 }
 
 KERNEL push_rings(double* rings, i64* pushed, i64 rows, i64 capacity, const void* first, i64 stride,
-                  int kind, double number) {
+                  i64 kind, double number) {
     const i64 row = thread_in_grid();
     if (row < rows)
         rings[row * capacity + pushed[row]++ % capacity] = Losses{first, stride, kind, number}[row];

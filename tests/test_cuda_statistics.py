@@ -16,6 +16,7 @@ from tests.cuda.plugin import activity
 from tests.cuda.torch_tensors import cuda_torch
 from tests.samples import hard
 from tests.test_counts import assert_counts
+from tests.test_cuda_arrays import interface_only
 from tests.test_series import FUNCTIONS
 
 PROGRAMS = {
@@ -101,6 +102,17 @@ def test_a_push_is_one_launch_and_nothing_else(name, dtype, losses):
         push(0.5)
     assert counts == {"launch": 301}
     assert_as_cpu(made, name, [*losses.astype(float), 0.5])
+
+
+@pytest.mark.parametrize("name", STREAMS)
+def test_other_scalars_are_converted_or_refused(cuda, name):
+    made, push = make(name, cuda)
+    for value in (cuda.put(3), cuda.put([[2.5]]), interface_only(cuda.put(1.5)), np.float16(2)):
+        push(value)
+    for bad in (cuda.xp.ones(2), cuda.xp.ones(0), cuda.put(1j)):
+        with pytest.raises((TypeError, ValueError), match=r"^(y|loss) must"):
+            push(bad)
+    assert_as_cpu(made, name, [3, 2.5, 1.5, 2])
 
 
 @pytest.mark.emulated
@@ -284,6 +296,15 @@ def test_series_that_are_shared_among_blocks(cuda, dtype):
         assert_counts(cuda, y.tolist())
         expected = [oracle.quantile(y[end - 70 : end], 0.8) for end in range(70, 1202)]
         np.testing.assert_array_equal(quantiles[row], [np.nan] * 69 + expected)
+
+
+@pytest.mark.parametrize("name", ["offset", "steep", "1e17 leaves", "twelve decades", "long gap"])
+def test_long_windows_do_not_drift(cuda, name):
+    y, window = hard(name, 20_000), 4100
+    trends = fs.rolling_fit(cuda.put(y), window)
+    for end in (window + 127, len(y) // 3 + window + 1, len(y) // 2 + 60, len(y)):
+        exact = oracle.fit(y[end - window : end])
+        oracle.assert_trend(oracle.on_host(trends, cuda, end - 1), exact)
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)

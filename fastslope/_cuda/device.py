@@ -77,6 +77,21 @@ class Gpu(Device):
             device.synchronize()
             return array.get()
 
+    def scalar_in_place(self, value: Any) -> tuple[int, int, int, float] | None:
+        """The fields of `Losses` in losses.cuh. Making a view would cost more than the launch."""
+        if type(value) is self.xp.ndarray:
+            if value.size != 1 or value.data.device_id != self.index:
+                return None
+            address = value.data.ptr
+        elif is_tensor(value) and value.is_cuda and value.get_device() == self.index:
+            if value.numel() != 1 or value.is_neg() or value.is_sparse:
+                return None
+            address = value.data_ptr()
+        else:
+            return None
+        kind = float_kind(value.dtype)
+        return None if kind is None or not address else (address, 0, kind, 0.0)
+
     def capturing(self) -> bool:
         return bool(self.xp.cuda.get_current_stream(self.index).is_capturing())
 
@@ -86,6 +101,13 @@ class Gpu(Device):
             return new
         old.take_over(new)
         return old
+
+
+@functools.cache
+def float_kind(dtype: Any) -> int | None:
+    """The `Kind` in losses.cuh of a NumPy or torch dtype."""
+    kinds = {"float64": 0, "float32": 1, "float16": 2, "bfloat16": 3}
+    return kinds.get(str(dtype).removeprefix("torch."))
 
 
 def _cupy(needed_by: str) -> Any:

@@ -110,18 +110,20 @@ class Program:
             dtype = np.dtype(plain)
         if dtype.names is not None:
             return lambda value: np.asarray(value, dtype).reshape(1)
+        if dtype in (np.int64, np.float64):  # which is how CuPy passes Python's own numbers
+            return float if dtype.kind == "f" else operator.index
         scalar = dtype.type
         return (lambda value: scalar(operator.index(value))) if dtype.kind in "iu" else scalar
 
 
 def _pointer(device: Gpu, label: str, dtype_name: str | None) -> Convert:
-    """None is a null pointer. A pointer to void or to a struct takes an array of any dtype."""
+    """Takes an array, None for null, or a bare address. Void and struct pointers take any dtype."""
     ndarray, index = device.xp.ndarray, device.index
     passed: set[Any] = set()  # `dtype.name` is slow
 
     def convert(array: Any) -> Any:
-        if array is None:
-            return None
+        if array is None or type(array) is int:
+            return array or 0  # older CuPy does not pass None as a null pointer
         if not isinstance(array, ndarray) or array.data.device_id != index:
             raise TypeError(f"{label} must be an array on {device}, got {type(array).__name__}")
         if array.dtype not in passed:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fastslope import _line, _plateau, _rank
-from fastslope._cuda.device import Gpu
+from fastslope._cuda.device import Gpu, float_kind
 from fastslope._cuda.program import Program
 from fastslope._cuda.trace import device_function, record_dtype
 from fastslope._devices import Array
@@ -56,13 +56,10 @@ def trend_tables(device: Gpu, size: int) -> Tables:
     return device.xp.empty((2, size), np.int64), device.xp.empty((6, size), np.float64)
 
 
-@functools.cache
-def _kind(dtype: Any) -> int:
-    return ("float64", "float32", "float16", "bfloat16").index(dtype.name)
-
-
-def as_losses(values: Any) -> tuple[Array, int, int, float]:
-    """A number or a one-dimensional array, as the fields of `Losses` in losses.cuh."""
+def as_losses(values: Any) -> tuple[Any, ...]:
+    """A number, a `scalar_in_place` or a 1-d array, as the fields of `Losses` in losses.cuh."""
+    if type(values) is tuple:
+        return values
     if isinstance(values, float):
         return None, 0, 0, values
-    return values if len(values) == 1 else values[:1], values.strides[0], _kind(values.dtype), 0.0
+    return values[:1], values.strides[0], float_kind(values.dtype), 0.0

@@ -74,7 +74,10 @@ class Kernel:
     def run(self, blocks, threads, arguments):
         """Each argument is its kind ("p", "i", "f" or "V" for a struct) and its bytes."""
         given = [(kind, len(data)) for kind, data in arguments]
-        if given != self.parameters:
+        fits = zip(given, self.parameters, strict=False)
+        if len(given) != len(self.parameters) or not all(
+            ours == theirs or (ours, theirs) == (("i", 8), ("p", 8)) for ours, theirs in fits
+        ):
             raise KernelFault(f"{self.name} takes {self.parameters}, got {given}")
         # The allocator aligns these to 16 bytes.
         buffers = [ctypes.create_string_buffer(data, len(data) + 32) for _, data in arguments]

@@ -360,8 +360,8 @@ def from_dlpack(producer):
 
 def _by_value(argument):
     """CuPy's rules: a Python float is a double and an int is 64 bits, whatever is declared."""
-    if argument is None or isinstance(argument, ndarray):
-        return "p", bytes(ctypes.c_void_p(0 if argument is None else argument.data.ptr))
+    if isinstance(argument, ndarray):
+        return "p", bytes(ctypes.c_void_p(argument.data.ptr))
     value = np.asarray(argument)
     if value.size != 1 or value.dtype.kind not in "biufV":
         raise TypeError(f"Unsupported kernel argument {argument!r}")
