@@ -1,5 +1,3 @@
-import sys
+from fastslope.cli import run
 
-from fastslope.cli import main
-
-sys.exit(main())
+run()

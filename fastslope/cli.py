@@ -1,21 +1,25 @@
 """The `fastslope` command."""
 
 import argparse
+import gc
 import io
 import json
+import multiprocessing
 import os
 import sys
 from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
 from importlib import metadata
 
 from fastslope import _checks
 from fastslope._values import MAX_WINDOW
-from fastslope.logs import LogError, Report, plot, report
+from fastslope.logs import Log, LogError, Report, plot, read_log, report
 from fastslope.logs._follow import versions
 from fastslope.logs._log import printable
 from fastslope.logs._read import parse_log
 from fastslope.logs._wording import progress_line
 
+_LARGE_LOG = 1 << 24
 _PICTURES = (".png", ".svg", ".pdf", ".jpg", ".jpeg", ".webp")
 
 
@@ -31,8 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if options.follow:
             _follow(options)
         else:
-            source = sys.stdin.buffer if options.log == "-" else options.log
-            _show(report(source, options.column, window=options.window), options)
+            _show(report(_read(options.log, options.column), window=options.window), options)
     except KeyboardInterrupt:
         return 0 if options.follow else 130
     except BrokenPipeError:  # the reader left, as `head` does
@@ -44,6 +47,29 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _complain(f"{options.log}: {error}" if isinstance(error, LogError) else str(error))
         return 1
     return 0
+
+
+def run() -> None:
+    """The entry point of a process that does nothing else."""
+    # Nearly all that the imports and Numba allocate lives to the end, so collecting it is waste.
+    gc.set_threshold(1_000_000)
+    # Numba would import SciPy's BLAS, which no kernel here uses.
+    sys.modules.setdefault("scipy.linalg", None)  # type: ignore[arg-type]
+    status = main()
+    gc.freeze()
+    sys.exit(status)
+
+
+def _read(path: str, column: str | None) -> Log:
+    if path == "-":
+        return read_log(sys.stdin.buffer, column)
+    # A fork is not safe once Polars has started its threads.
+    if sys.platform != "linux" or "polars" in sys.modules or os.stat(path).st_size < _LARGE_LOG:
+        return read_log(path, column)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        reading = pool.submit(read_log, path, column)
+        report(range(100))  # loads the kernels meanwhile
+        return reading.result()
 
 
 def _follow(options: argparse.Namespace) -> None:

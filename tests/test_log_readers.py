@@ -204,6 +204,13 @@ def test_grouped_steps():
     assert read("epoch,loss\n0.125,2\n1.125,1\n").steps.tolist() == [0.125, 1.125]
 
 
+@pytest.mark.parametrize("name", WRITERS)
+def test_logs_of_many_batches(name):
+    steps = list(range(1, 20_001))
+    log = read(written(name, steps, LOSSES * 500))
+    assert (log.losses.tolist(), log.steps.tolist()) == (LOSSES * 500, steps)
+
+
 def test_a_column_that_starts_late_in_a_long_log():
     early = '{"step": 1, "lr": 0.1}\n' * 30_000
     assert read(early + '{"loss": 0.5}\n').losses.tolist() == [0.5]

@@ -165,6 +165,12 @@ def test_standard_input_with_json(log_file):
     assert (facts["n"], facts["last"], facts["verdict"], errors) == (50, 51, "improving", "")
 
 
+def test_a_log_large_enough_for_a_second_process(log_file):
+    log_file.write_text("step,loss,note\n" + f"1,2,{'x' * 1000}\n" * 17_000)
+    assert json.loads(command(log_file, "--json").communicate()[0])["n"] == 17_000
+    assert "no column 'acc'" in command(log_file, "--column", "acc").communicate()[1]
+
+
 def test_failures_take_one_line(log_file, capsys):
     for arguments, cause in [
         ([log_file.with_name("absent")], "No such file"),

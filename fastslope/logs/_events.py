@@ -1,6 +1,7 @@
 """TensorBoard event files: checksummed records, each an Event protocol buffer."""
 
 import functools
+import itertools
 import struct
 from typing import Any
 
@@ -18,6 +19,8 @@ _INTEGER = (_Field.TYPE_INT64, -(2**62) - 12345)
 _FLOAT = (_Field.TYPE_FLOAT, -12345 * 2.0**-149)
 _DOUBLE = (_Field.TYPE_DOUBLE, -12345 * 2.0**-1074)
 _BYTES = (_Field.TYPE_BYTES, b"\xff\x00\xff")
+_TAG = (_Field.TYPE_BYTES, b"\xff")
+_BATCH = 4096  # messages that fit in the processor's cache
 _DTYPES = {1: "<f4", 2: "<f8"}  # DT_FLOAT and DT_DOUBLE
 
 
@@ -31,24 +34,29 @@ def read_events(data: bytes, notes: list[str]) -> list[Table]:
     steps = np.zeros(len(events))
     owners, found = _column(events, (2,), _INTEGER)  # Event.step, left out when it is 0
     steps[owners] = found
-    event_of_value, values = _column(events, (5, 1), _BYTES)  # Event.summary.value
-    owners, tags = _column(values.tolist(), (1,), _BYTES)  # Value.tag
-    steps, values = steps[event_of_value[owners]], values[owners]
-    groups = (
-        pl.DataFrame({"tag": tags.tolist()}).with_row_index().group_by("tag", maintain_order=True)
-    )
-    rows = {tag: part["index"].to_numpy() for (tag,), part in groups}
-    scalar = _scalars([values[at[0]] for at in rows.values()]).is_not_null()
+    path: tuple[int, ...] = (5, 1)  # Event.summary.value
+    owners, tags = _column(events, (*path, 1), _TAG)
+    if np.any(owners[1:] == owners[:-1]):  # an event holds several values, so take them apart
+        owners, found = _column(events, path, _BYTES)
+        steps, events, path = steps[owners], found.tolist(), ()
+        owners, tags = _column(events, (1,), _TAG)
+    steps, values = steps[owners], np.fromiter(events, object, len(events))[owners]
+    first_row: dict[bytes, int] = {}
+    groups = np.fromiter(map(first_row.setdefault, tags, itertools.count()), int, len(tags))
+    order = np.argsort(groups, kind="stable")
+    parts = np.split(order, np.flatnonzero(np.diff(groups[order])) + 1)
+    rows = dict(zip(first_row, parts, strict=False))
+    scalar = _scalars([values[at[0]] for at in rows.values()], path).is_not_null()
     return [
-        _table(tag.decode(errors="replace"), steps[at], values[at])
+        _table(tag.decode(errors="replace"), steps[at], values[at], path)
         for (tag, at), wanted in zip(rows.items(), scalar, strict=True)
         if wanted
     ]
 
 
-def _table(tag: str, steps: np.ndarray, values: np.ndarray) -> Table:
+def _table(tag: str, steps: np.ndarray, values: np.ndarray, path: tuple[int, ...]) -> Table:
     def cells(name: str) -> pl.Series:
-        return _scalars(values.tolist()) if name == tag else pl.Series(steps)
+        return _scalars(values.tolist(), path) if name == tag else pl.Series(steps)
 
     return Table(["step", tag], cells, entry_place)
 
@@ -56,13 +64,11 @@ def _table(tag: str, steps: np.ndarray, values: np.ndarray) -> Table:
 def _records(data: bytes, notes: list[str]) -> list[bytes]:
     records = []
     length_at = struct.Struct("<Q").unpack_from
-    start, size = 0, len(data)
-    while start + 16 <= size:
-        end = start + 12 + length_at(data, start)[0]
-        if end + 4 > size:
-            break
-        records.append(data[start + 12 : end])
-        start = end + 4
+    start, last = 0, len(data) - 16
+    while start <= last and (end := start + length_at(data, start)[0]) <= last:
+        records.append(data[start + 12 : end + 12])
+        start = end + 16
+    size = len(data)
     ends = np.cumsum(np.fromiter(map(len, records), np.int64, len(records)) + 16)
     stored = np.ndarray((size - 3,), "<u4", data, strides=(1,))[ends - 4]
     damaged = np.flatnonzero(stored != _checksums(records))
@@ -79,13 +85,13 @@ def _checksums(records: list[bytes]) -> np.ndarray:
     return ((crc >> 15) | (crc << 17)) + np.uint32(0xA282EAD8)
 
 
-def _scalars(values: list[bytes]) -> pl.Series:
+def _scalars(values: list[bytes], path: tuple[int, ...]) -> pl.Series:
     """The number in each Value, or null: its simple_value, or its tensor of one float."""
     result = pl.repeat(None, len(values), dtype=pl.Float64, eager=True)
-    for path, kind in (((2,), _FLOAT), ((8, 4), _BYTES), ((8, 5), _FLOAT), ((8, 6), _DOUBLE)):
-        owners, found = _column(values, path, kind)
+    for field, kind in (((2,), _FLOAT), ((8, 4), _BYTES), ((8, 5), _FLOAT), ((8, 6), _DOUBLE)):
+        owners, found = _column(values, path + field, kind)
         if kind is _BYTES:  # tensor_content, to be read by the tensor's dtype
-            typed, codes = _column(values, (8, 1), _INTEGER)
+            typed, codes = _column(values, (*path, 8, 1), _INTEGER)
             for code, dtype in _DTYPES.items():
                 fits = np.isin(owners, typed[codes == code])
                 fits &= np.fromiter(map(len, found), int) == np.dtype(dtype).itemsize
@@ -115,17 +121,21 @@ def _column(
 
     boundary = reader()
     field(boundary).append(marker)
-    try:
-        found = field(reader.FromString(boundary.SerializeToString().join(messages)))
-    except message.DecodeError as error:
-        raise LogError("the file's records are not TensorBoard events") from error
-    if not found:
-        return np.empty(0, int), np.empty(0, object)
-    values = np.array(found[:], object) if kind is _BYTES else np.array(found)
-    is_marker = values == np.array(marker, values.dtype)
-    if is_marker.sum() != max(len(messages) - 1, 0):
-        raise LogError("the file's records are not TensorBoard events")
-    return np.cumsum(is_marker)[~is_marker], values[~is_marker]
+    separator = boundary.SerializeToString()
+    owners, values = [np.empty(0, int)], []
+    for start in range(0, len(messages), _BATCH):
+        batch = messages[start : start + _BATCH]
+        try:
+            parsed = field(reader.FromString(separator.join(batch)))
+        except message.DecodeError as error:
+            raise LogError("the file's records are not TensorBoard events") from error
+        found = np.array(parsed[:], object) if isinstance(marker, bytes) else np.array(parsed)
+        is_marker = found == np.array(marker, found.dtype)
+        if is_marker.sum() != len(batch) - 1:
+            raise LogError("the file's records are not TensorBoard events")
+        owners.append(start + np.cumsum(is_marker)[~is_marker])
+        values.append(found[~is_marker])
+    return np.concatenate(owners), np.concatenate(values or [np.empty(0, object)])
 
 
 @functools.cache

@@ -76,13 +76,12 @@ def split_lines(text: str) -> pl.Series:
     return pl.concat([pl.Series(batch.split("\n"), dtype=pl.String) for batch in batches(text)])
 
 
-def batches(text: str) -> Iterator[str]:
-    """Runs of whole lines, small enough that work on one stays in the processor's cache."""
-    start = 0
-    while (end := text.find("\n", start + (1 << 18))) >= 0:
-        yield text[start:end]
-        start = end + 1
-    yield text[start:]
+def batches(text: str, mark: str = "\n", start: int = 0, end: int | None = None) -> Iterator[str]:
+    """Pieces small enough to stay in the processor's cache, split at a mark's first character."""
+    while (cut := text.find(mark, start + (1 << 18), end)) >= 0:
+        yield text[start:cut]
+        start = cut + 1
+    yield text[start:end]
 
 
 def entry_place(row: int) -> str:
