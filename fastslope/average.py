@@ -1,22 +1,15 @@
 """The base of every average of weights."""
 
-import functools
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, ClassVar
 
-import numpy as np
-
-from fastslope import _checks
-from fastslope._arrays import is_tensor
-from fastslope._devices import CPU, Array, Device
 from fastslope._fused import averaging
-from fastslope._fused.buffers import Buffer, Counters
-from fastslope._fused.layout import ITEMSIZE, Layout, Slot, Structure, address_of, as_bits, working
+from fastslope._fused.accumulator import Accumulator, Schedule, saved_layout
+from fastslope._fused.layout import Layout, Structure
 from fastslope._fused.pipeline import Averaging
 from fastslope._fused.runner import Runner
-from fastslope._fused.weights import announce_writes, checked_view
 from fastslope._stateful import Commit, State, Stateful, require_same
 
 
@@ -32,17 +25,16 @@ class Average(Stateful):
         self._options = self._checked_options(**options)
         self._window: int | None = self._options.get("window")
         self._lock = threading.RLock()
-        self._layout: Layout | None = None
+        self._accumulator: Accumulator | None = None
         self._updater: Runner | None = None
-        # Until it is fused or updated, loaded state can still move to the weights' device.
-        self._fused = self._settled = self._swapped = False
+        # Until it is settled on some weights, loaded state can still move to their device.
+        self._settled = self._fused = self._swapped = False
 
     @staticmethod
     def _checked_options(**options: Any) -> dict[str, Any]:
         raise TypeError("Average is only a base: use EMA, Polyak or SWA")
 
-    def _schedule(self) -> tuple[int, int, float, bool]:
-        """The start, the spacing, the decay (1 for equal weights) and whether it is corrected."""
+    def _schedule(self) -> Schedule:
         raise NotImplementedError
 
     def __repr__(self) -> str:
@@ -51,212 +43,110 @@ class Average(Stateful):
     def update(self, weights: Any) -> None:
         """Takes in the weights after a step."""
         with self._lock:
-            if self._updater is None or self._swapped:
-                weights = self._start_updates(weights)
-            given = (weights,) if self._single else self._structure.items("weights", weights)
-            self._updater.run(given, 1.0)  # type: ignore[union-attr]
+            if self._swapped:
+                raise RuntimeError("cannot update the average while it is swapped into the weights")
+            updater = self._updater
+            if updater is None:
+                updater, given = self._start_updates(weights)
+            else:
+                given = (weights,) if self._single else self._structure.items("weights", weights)
+            updater.run(given, 1.0)
 
-    def _start_updates(self, weights: Any) -> Any:
-        if self._swapped:
-            raise RuntimeError("cannot update the average while it is swapped into the weights")
+    def _start_updates(self, weights: Any) -> tuple[Runner, tuple[Any, ...]]:
         if self._fused:
-            raise RuntimeError("the optimizer updates this average; it would count twice")
-        structure, items = Structure.of("weights", weights)
-        self._settle(Layout.of("weights", structure, items))
-        plans = functools.partial(averaging.update_plans, self._window, self._always_due)
-        self._updater = Runner(self._layout, self._operands(), ["weights"], plans)
-        return structure.pack(items)
+            raise RuntimeError("the optimizer updates this average, so this would count twice")
+        self._structure, given = Structure.of("weights", weights)
+        accumulator = self._settle(Layout.of("weights", self._structure, given))
+        self._single = self._structure.kind == "array"
+        self._updater = accumulator.updater(self._always_due)
+        return self._updater, given
 
     @property
     def updates(self) -> int:
         """How many steps it has seen."""
-        return 0 if self._layout is None else int(self._counters.read()[0, 0])
+        return 0 if self._accumulator is None else int(self._accumulator.counters.first(0))
 
     @property
     def count(self) -> int:
         """How many snapshots the average now covers."""
-        start, every, _, _ = self._schedule()
-        taken = max(self.updates - start, 0) // every
+        schedule = self._schedule()
+        taken = max(self.updates - schedule.start, 0) // schedule.every
         return min(taken, self._window or taken)
 
     @property
     def value(self) -> Any:
         """The average, in new arrays held like the weights; float32 for half precision."""
         with self._lock:
-            if self._layout is None or not self.count:
+            if self._accumulator is None or not (count := self.count):
                 raise RuntimeError(f"{self!r} has no value yet, after {self.updates} updates")
-            slots, device = self._layout.slots, self._layout.device
-            with device.active():
-                out = [s.shaped(device.xp.empty(s.size, working(s.dtype))) for s in slots]
-            self._read_into(tuple(out))
-            return self._structure.pack(out)
+            return self._accumulator.value(count)
 
     @contextmanager
     def swapped(self, weights: Any) -> Iterator[None]:
         """Within this context `weights` hold the average, if it has a value yet."""
-        with self._lock:
-            if self._swapped:
-                raise RuntimeError("the average is already swapped into the weights")
-            layout, given, backups = self._layout, (), []
-            if layout is not None and self.count:
-                given = self._structure.items("weights", weights)
-                with layout.device.active(given[0]):
-                    backups = [bits.copy() for bits in self._bits(given)]
-                self._read_into(given)
-            self._swapped = True
-        try:
-            yield
-        finally:
+        with ExitStack() as afterwards:
             with self._lock:
-                self._swapped = False
-                if layout is not None and given:
-                    targets = self._bits(given)  # anew, in case their owner has moved them
-                    with layout.device.active(given[0]):
-                        for target, backup in zip(targets, backups, strict=True):
-                            target[...] = backup
-                    announce_writes(list(filter(is_tensor, given)))
+                if self._swapped:
+                    raise RuntimeError("the average is already swapped into the weights")
+                self._swapped = True
+                afterwards.callback(setattr, self, "_swapped", False)
+                if self._accumulator is not None and (count := self.count):
+                    afterwards.callback(self._accumulator.swap_into(weights, count))
+            yield
 
-    def _bits(self, given: tuple[Any, ...]) -> list[Array]:
-        views = [checked_view(self._layout, "weights", i, a, True) for i, a in enumerate(given)]
-        return [as_bits(view) for view, _ in views]
-
-    def _read_into(self, out: tuple[Any, ...]) -> None:
-        for snapshot in range(1, self.count + 1) if self._window else [1]:
-            self._reader.run(out, float(snapshot))
-
-    def _fuse(self, layout: Layout) -> None:
-        self._settle(layout)
+    def _fuse(self, layout: Layout) -> Accumulator:
+        accumulator = self._settle(layout)
         self._fused, self._updater = True, None
+        return accumulator
 
-    def _settle(self, layout: Layout) -> None:
+    def _settle(self, layout: Layout) -> Accumulator:
         """Takes the layout of the weights, and brings along any state."""
-        if self._layout is not None:
-            if self._layout.described() != layout.described():
-                raise ValueError("weights differ in structure, shape or dtype from those averaged")
-            if self._settled and self._layout.device is not layout.device:
-                raise ValueError(f"weights are on {layout.device}, not on {self._layout.device}")
-        if self._layout != layout:
-            state = self._layout and self._state()
-            self._allocate(layout)
-            if state:
-                self._prepare_arrays(state)()
-        self._settled = True
-
-    def _allocate(self, layout: Layout) -> None:
-        reals, device = [working(slot.dtype) for slot in layout.slots], layout.device
-        with device.active():
-            buffers = {}
-            if self._window or "float32" in reals:
-                buffers["earlier"] = Buffer(layout, ["float64"] * len(reals))
-            buffers["snapshots" if self._window else "recent"] = Buffer(layout, reals, self._window)
-            self._buffers, self._counters = buffers, Counters(layout, 1)
-            self._settings = device.xp.asarray(self._schedule(), np.float64)
-        self._layout, self._structure = layout, layout.structure
-        self._single, self._updater = layout.structure.kind == "array", None
-        plans = functools.partial(averaging.read_plans, self._window)
-        self._reader = Runner(layout, self._operands(), ["weights"], plans, write=True)
-
-    def _operands(self) -> dict[str, Any]:
-        return {
-            "average_settings": address_of(self._settings),
-            "average_counters": self._counters.addresses,
-            **{name: buffer.addresses for name, buffer in self._buffers.items()},
-        }
+        old = self._accumulator
+        if old is not None and old.layout.described() != layout.described():
+            raise ValueError("weights differ in structure, shape or dtype from those averaged")
+        if old is not None and self._settled and old.layout.device is not layout.device:
+            raise ValueError(f"weights are on {layout.device}, the average on {old.layout.device}")
+        new = old
+        if new is None or new.layout != layout:
+            new = Accumulator(layout, self._window, self._schedule())
+            if old is not None:
+                new.loading(old.saved())()
+        self._accumulator, self._settled = new, True
+        return new
 
     def _averaging(self, dtype: str, go: Any) -> Averaging:
         return averaging.averaging(dtype, go, self._window, self._always_due)
 
-    def _kept(self) -> dict[str, Buffer]:
-        """With a window, `earlier` is only room to compute the value in."""
-        return {"snapshots": self._buffers["snapshots"]} if self._window else self._buffers
-
-    def _memory(self) -> dict[str, Array]:
-        memory = {f"average {name}": buffer.memory for name, buffer in self._kept().items()}
-        return {**memory, "average counters": self._counters.memory}
-
     def _state(self) -> State:
         with self._lock:
-            state = {"options": dict(self._options), "updates": self.updates, "layout": None}
-            if self._layout is not None:
-                state["layout"] = self._layout.described()
-                state |= {name: buffer.saved() for name, buffer in self._kept().items()}
-            return state
+            arrays = None if self._accumulator is None else self._accumulator.saved()
+            return {"options": dict(self._options), "arrays": arrays}
 
     def _prepare(self, state: Mapping[str, Any]) -> Commit:
-        options = self._checked_options(**state["options"])
+        options, arrays = self._checked_options(**state["options"]), state["arrays"]
         require_same({"window": options.get("window")}, window=self._window)
-        twin = self
-        if state["layout"] is not None and self._settled:
-            self._layout.require(state["layout"])
-        elif state["layout"] is not None:
-            twin = self._twin(_saved_layout(state, CPU))
-        arrays = twin._prepare_arrays(state)
+        accumulator = self._accumulator if self._settled else None
+        if accumulator is None and arrays is not None:
+            accumulator = Accumulator(saved_layout(arrays), self._window, self._schedule())
+        load = None if accumulator is None else accumulator.loading(arrays)
 
         def commit() -> None:
             with self._lock:
-                self._options = options
-                arrays()
-                if twin is not self:
-                    vars(self).update({**vars(twin), "_options": options, "_lock": self._lock})
-                if self._layout is not None:
-                    with self._layout.device.active():
-                        schedule = self._layout.device.xp.asarray(self._schedule(), np.float64)
-                        self._settings[...] = schedule
-
-        return commit
-
-    def _twin(self, layout: Layout) -> "Average":
-        twin = object.__new__(type(self))
-        Average.__init__(twin, **self._options)
-        twin._allocate(layout)
-        return twin
-
-    def _prepare_arrays(self, state: Mapping[str, Any]) -> Commit:
-        updates = _checks.integer("updates", state["updates"], high=2**53 * bool(state["layout"]))
-        if self._layout is None:
-            return lambda: None
-        if state["layout"] is None:
-            commits = [
-                functools.partial(buffer.memory.fill, 0) for buffer in self._buffers.values()
-            ]
-        else:
-            commits = [buffer.loading(name, state[name]) for name, buffer in self._kept().items()]
-
-        def commit() -> None:
-            for action in commits:
-                action()
-            self._counters.write(updates)
+                self._options, self._accumulator = options, accumulator
+                if accumulator is not None and load is not None:
+                    accumulator.follow(self._schedule())
+                    load()
 
         return commit
 
     def __getstate__(self) -> dict[str, Any]:
         attributes = {name: v for name, v in vars(self).items() if not name.startswith("_")}
-        return {"state": self._state(), "layout": self._layout, "attributes": attributes}
+        layout = None if self._accumulator is None else self._accumulator.layout
+        return {"state": self._state(), "layout": layout, "attributes": attributes}
 
     def __setstate__(self, kept: dict[str, Any]) -> None:
         Average.__init__(self, **kept["state"]["options"])
         if kept["layout"] is not None:
-            self._allocate(kept["layout"])
-            self._prepare_arrays(kept["state"])()
+            self._accumulator = Accumulator(kept["layout"], self._window, self._schedule())
+            self._accumulator.loading(kept["state"]["arrays"])()
         vars(self).update(kept["attributes"])
-
-
-def _saved_layout(state: Mapping[str, Any], device: Device) -> Layout:
-    """The layout that a state describes, once its arrays have vouched for the sizes."""
-    described, windowed = state["layout"], "snapshots" in state
-    arrays = state["snapshots" if windowed else "recent"]
-    slots = []
-    for shape, dtype, array in zip(described["shapes"], described["dtypes"], arrays, strict=True):
-        if list(array.shape[windowed:]) != shape or dtype not in ITEMSIZE:
-            raise ValueError("state's arrays do not have the shapes and dtypes that it lists")
-        slots.append(Slot(array.shape[windowed:], dtype, tuple(range(len(shape)))))
-    kind = _checks.choice("structure", described["structure"], ("array", "list", "dict"))
-    keys = tuple(described["keys"])
-    if (
-        len(set(keys)) != len(slots)
-        or len(keys) != len(slots)
-        or not keys
-        or (kind == "array" and keys != (0,))
-    ):
-        raise ValueError("state's keys do not match its arrays")
-    return Layout(Structure(kind, keys), tuple(slots), device)

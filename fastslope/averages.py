@@ -3,6 +3,7 @@
 from typing import Any
 
 from fastslope import _checks
+from fastslope._fused.accumulator import Schedule
 from fastslope.average import Average
 
 MAX_WINDOW = 100_000
@@ -33,8 +34,8 @@ class EMA(Average):
             "bias_correction": _checks.flag("bias_correction", bias_correction),
         }
 
-    def _schedule(self) -> tuple[int, int, float, bool]:
-        return 0, 1, self._options["decay"], self._options["bias_correction"]
+    def _schedule(self) -> Schedule:
+        return Schedule(decay=self._options["decay"], corrected=self._options["bias_correction"])
 
 
 class Polyak(Average):
@@ -55,8 +56,8 @@ class Polyak(Average):
     def _checked_options(*, warmup: Any) -> dict[str, Any]:  # type: ignore[override]
         return {"warmup": _checks.integer("warmup", warmup)}
 
-    def _schedule(self) -> tuple[int, int, float, bool]:
-        return self._options["warmup"], 1, 1.0, True
+    def _schedule(self) -> Schedule:
+        return Schedule(start=self._options["warmup"])
 
 
 class SWA(Average):
@@ -92,6 +93,6 @@ class SWA(Average):
             "decay": None if decay is None else _checks.real("decay", decay, 0.0, 1.0),
         }
 
-    def _schedule(self) -> tuple[int, int, float, bool]:
+    def _schedule(self) -> Schedule:
         start, every, _, decay = self._options.values()
-        return start, every, 1.0 if decay is None else decay, True
+        return Schedule(start, every, 1.0 if decay is None else decay)

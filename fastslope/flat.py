@@ -18,6 +18,8 @@ def flatten(arrays: Any) -> tuple[Array, Any]:
     array([1., 1., 1., 1., 5.])
     """
     structure, items = Structure.of("arrays", arrays)
+    if structure.kind == "dict":
+        structure, items = structure._replace(keys=structure.given), tuple(arrays.values())
     _, slots, device = Layout.of("arrays", structure, items)
     for index, slot in enumerate(slots):
         if slot.dtype != slots[0].dtype:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fastslope import _checks
+from fastslope._fused.buffers import together
 from fastslope._fused.graph import ARGUMENT, Given, Node, Stream
 from fastslope._fused.layout import working
 from fastslope._fused.plan import Plan, Sweep
@@ -70,7 +71,7 @@ class SVRG(Optimizer):
             raise RuntimeError("SVRG has no anchor yet: call anchor(full_grad) first")
 
     @staticmethod
-    def _gradient(dtype: str, scale: Node, *inputs: Stream) -> Node:
+    def _gradient(dtype: str, scale: Node, *inputs: Stream) -> Any:
         return (inputs[0] - inputs[1]) * scale + Stream("anchor_full_grad", working(dtype))
 
     def _buffer_dtypes(self, options: Mapping[str, Any]) -> dict[str, list[str]]:
@@ -84,12 +85,7 @@ class SVRG(Optimizer):
     def _prepare_beside_weights(self, state: Mapping[str, Any]) -> Commit:
         anchored = _checks.flag("anchored", state["anchored"])
         rest = super()._prepare_beside_weights(state)
-
-        def commit() -> None:
-            rest()
-            self._ready = anchored
-
-        return commit
+        return together(rest, lambda: setattr(self, "_ready", anchored))
 
 
 def _anchor_plans(dtype: str, grad_dtype: str) -> list[Plan]:

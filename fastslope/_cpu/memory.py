@@ -29,6 +29,17 @@ def word(typing: Any, address: Any, index: Any) -> Any:
     return types.int64(types.int64, types.int64), generate
 
 
+@intrinsic
+def at(typing: Any, address: Any) -> Any:
+    """The float64 at an address that is given as a float64."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        whole = builder.fptosi(arguments[0], ir.IntType(64))
+        return builder.load(builder.inttoptr(whole, ir.DoubleType().as_pointer()))
+
+    return types.float64(types.float64), generate
+
+
 # What `call` calls: it takes the address of a piece of work, a number, and the address of its sums.
 PIECE = types.void(types.int64, types.float64, types.int64)
 

@@ -27,7 +27,7 @@ _SUM_BYTES = 64  # a cache line for each share
 
 
 @jitable
-def _run_share(job: int, share: int, argument: float) -> None:
+def _run_share(job: int, share: Any, argument: float) -> None:
     sums = word(job, _SUMS) + _SUM_BYTES * share
     pointer(sums, np.float64)[0] = pointer(sums, np.float64)[1] = 0.0
     piece, end = word(word(job, _FIRSTS), share), word(word(job, _FIRSTS), share + 1)
@@ -87,7 +87,7 @@ class Launch:
         job = np.array([len(shares) - 1, *map(address_of, (firsts, sums, totals))], np.int64)
         self._memory = table, pieces, firsts, sums, totals, job
         serial, threaded = _drivers()
-        drive = (threads.run, serial, threaded) if len(shares) > 1 else (serial,)
+        drive: tuple[Any, ...] = (threads.run, serial, threaded) if len(shares) > 1 else (serial,)
         self._drive = functools.partial(*drive, address_of(job))
 
     def run(self, argument: float, source: Any) -> None:

@@ -16,6 +16,18 @@ from fastslope._fused.buffers import ROW_MULTIPLE
 from fastslope._fused.layout import HALVES, ITEMSIZE
 from fastslope._fused.plan import Access, Loop, Plan
 
+
+@numba.extending.intrinsic
+def _add_square(typing: Any, total: Any, value: Any) -> Any:
+    """The only arithmetic that the compiler may reorder, which it must to vectorise a sum."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        square = builder.fmul(arguments[1], arguments[1], flags=("contract",))
+        return builder.fadd(arguments[0], square, flags=("reassoc", "contract"))
+
+    return numba.float64(numba.float64, numba.float64), generate
+
+
 _NAMES = {
     **vars(math),
     **vars(halves),
@@ -25,6 +37,8 @@ _NAMES = {
     "floor": np.floor,
     "fma": ops._fused,
     "where": ops._select,
+    "add_square": _add_square,
+    "at": memory.at,
     "pointer": memory.pointer,
     "word": memory.word,
     "__name__": __name__,
@@ -36,9 +50,7 @@ def source(plan: Plan, columns: Sequence[str]) -> str:
     lines = ["row, start, stop = word(piece, 0), word(piece, 1), word(piece, 2)"]
     lines += [f"{name}_at = word(row, {index})" for index, name in enumerate(columns)]
     lines += [f"{name} = pointer({name}_at, float64)" for name in plan.cells]
-    for name, text, _ in plan.scalars:
-        given = text.removeprefix("given(")
-        lines.append(f"{name} = {text if given == text else given[:-1] + '_at != 0'}")
+    lines += [f"{name} = {text}" for name, text, _ in plan.scalars]
     for loop in plan.loops:
         lines += [f"if {loop.when}:", *(f"    {line}" for line in _loop(loop, plan.noise))]
     if plan.counts:
@@ -82,21 +94,10 @@ def _pointer(access: Access) -> str:
     return f"{operand}_p = pointer({address}, {'uint16' if dtype in HALVES else dtype})"
 
 
-@numba.extending.intrinsic
-def _add_square(typing: Any, total: Any, value: Any) -> Any:
-    """The only arithmetic that the compiler may reorder, which it must to vectorise a sum."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        square = builder.fmul(arguments[1], arguments[1], flags=("contract",))
-        return builder.fadd(arguments[0], square, flags=("reassoc", "contract"))
-
-    return numba.float64(numba.float64, numba.float64), generate
-
-
 @functools.cache
 def compiled(text: str) -> Any:
     name = f"update_{hashlib.sha256((_source_digest() + text).encode()).hexdigest()[:24]}"
-    names = {**_NAMES, "add_square": _add_square}
+    names = dict(_NAMES)
     exec(compile(f"def {name}{text}", __file__, "exec"), names)
     try:
         return numba.cfunc(memory.PIECE, cache=True, error_model="numpy")(names[name])

@@ -19,11 +19,11 @@ _UPDATES = Cell("average_counters", 0)
 _START, _EVERY, _DECAY, _CORRECTED = (Cell("average_settings", index) for index in range(4))
 
 
-def _floor(x: Node) -> Any:
+def _floor(x: Any) -> Any:
     return x.primitive("floor", x)
 
 
-def _snapshots(updates: Node) -> Any:
+def _snapshots(updates: Any) -> Any:
     return _floor(ops.maximum(updates - _START, 0) / _EVERY)
 
 

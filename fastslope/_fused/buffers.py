@@ -17,7 +17,7 @@ class Buffer:
     """Zeros in the shape and memory order of each slot. With `rows`, that many copies of each."""
 
     def __init__(self, layout: Layout, dtypes: Sequence[str], rows: int | None = None) -> None:
-        self.device, self.dtypes = layout.device, dtypes
+        self.layout, self.device, self.dtypes, self.rows = layout, layout.device, dtypes, rows
         pitches = [slot.size + -slot.size % ROW_MULTIPLE for slot in layout.slots]
         sizes = [(rows or 1) * p * ITEMSIZE[d] for p, d in zip(pitches, dtypes, strict=True)]
         self.memory = aligned_zeros(self.device, sum(sizes))
@@ -30,6 +30,9 @@ class Buffer:
             self.addresses.append(base + start)
             start += size
 
+    def twin(self) -> "Buffer":
+        return Buffer(self.layout, self.dtypes, self.rows)
+
     def saved(self) -> list[np.ndarray]:
         return saved(self.device, self.bits, self.dtypes)
 
@@ -38,19 +41,43 @@ class Buffer:
 
 
 class Counters:
-    """A few float64 for each array. On the device, so that a captured step advances them."""
+    """A few whole numbers for each array. On the device, so that a captured step advances them."""
 
     def __init__(self, layout: Layout, count: int) -> None:
-        self.device, arrays = layout.device, len(layout.slots)
+        self.layout, self.device, arrays = layout, layout.device, len(layout.slots)
         self.memory = self.device.xp.zeros((arrays, count), np.float64)
         self.addresses = [address_of(self.memory) + 8 * count * index for index in range(arrays)]
 
-    def read(self) -> np.ndarray:
-        return self.device.to_host(self.memory)
+    def twin(self) -> "Counters":
+        return Counters(self.layout, self.memory.shape[1])
 
-    def write(self, values: Any) -> None:
-        with self.device.active():
-            self.memory[...] = self.device.xp.asarray(values, np.float64)
+    def first(self, index: int) -> float:
+        return float(self.device.to_host(self.memory[0])[index])
+
+    def saved(self) -> np.ndarray:
+        return self.device.to_host(self.memory).astype(np.int64)
+
+    def loading(self, name: str, counts: Any) -> Commit:
+        saved_array(name, counts, self.memory.shape, np.int64)
+        if counts.min() < 0 or counts.max() > 2**52:
+            raise ValueError(f"state's {name} must be from 0 to 2**52")
+
+        def commit() -> None:
+            with self.device.active():
+                self.memory[...] = self.device.xp.asarray(counts, np.float64)
+
+        return commit
+
+
+Part = Buffer | Counters
+
+
+def together(*commits: Commit) -> Commit:
+    def commit() -> None:
+        for action in commits:
+            action()
+
+    return commit
 
 
 def saved(device: Device, bits: Sequence[Array], dtypes: Sequence[str]) -> list[np.ndarray]:

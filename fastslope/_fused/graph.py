@@ -73,8 +73,7 @@ class Given(Node):
     """Whether the caller passed an array for this operand, not None."""
 
     def __init__(self, operand: str) -> None:
-        super().__init__(f"given({operand})", boolean=True)
-        self.operand = operand
+        super().__init__(f"{operand}_at != 0", boolean=True)
 
 
 class Stream(Node):
@@ -87,6 +86,11 @@ class Stream(Node):
 
 # The one number that is passed to each launch by value.
 ARGUMENT = Node("argument")
+
+
+def at(address: Node) -> Node:
+    """The float64 at an address that is itself held as a number."""
+    return Node("at({})", address)
 
 
 def real(value: Any) -> Node:

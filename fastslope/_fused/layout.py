@@ -84,16 +84,21 @@ def slot_of(array: Array, dtype: str) -> Slot:
 
 
 class Structure(NamedTuple):
-    """How the caller holds its arrays: `kind` is "array", "list" or "dict"."""
+    """How the caller holds its arrays: `kind` is "array", "list" or "dict".
+
+    A dict's `keys` are sorted, so that state does not depend on the order `given`.
+    """
 
     kind: str
     keys: tuple[Any, ...]
+    given: tuple[Any, ...] = ()
 
     @classmethod
     def of(cls, name: str, value: Any) -> tuple["Structure", tuple[Any, ...]]:
         """The structure of `value`, and the arrays in it."""
         if isinstance(value, Mapping):
-            kind, keys, items = "dict", tuple(value), tuple(value.values())
+            kind, keys = "dict", tuple(sorted(value, key=str))
+            items = tuple(value[key] for key in keys)
         elif isinstance(value, Iterable) and not hasattr(value, "shape"):
             items = tuple(value)
             kind, keys = "list", tuple(range(len(items)))
@@ -101,14 +106,14 @@ class Structure(NamedTuple):
             kind, keys, items = "array", (0,), (value,)
         if not items:
             raise ValueError(f"{name} holds no arrays")
-        return cls(kind, keys), items
+        return cls(kind, keys, tuple(value) if kind == "dict" else ()), items
 
     def label(self, name: str, index: int) -> str:
         return name if self.kind == "array" else f"{name}[{self.keys[index]!r}]"
 
     def items(self, name: str, value: Any) -> tuple[Any, ...]:
         """The arrays of another value of this structure, in order."""
-        kind, keys = self
+        kind, keys, _ = self
         if kind == "array":
             return (value,)
         if kind == "list":
@@ -129,7 +134,7 @@ class Structure(NamedTuple):
 
     def pack(self, items: Sequence[Any]) -> Any:
         if self.kind == "dict":
-            return dict(zip(self.keys, items, strict=True))
+            return dict.fromkeys(self.given) | dict(zip(self.keys, items, strict=True))
         return items[0] if self.kind == "array" else list(items)
 
 
@@ -152,7 +157,7 @@ class Layout(NamedTuple):
 
     def described(self) -> State:
         """What saved state must agree with. Memory order and device are free to differ."""
-        kind, keys = self.structure
+        kind, keys, _ = self.structure
         return {
             "structure": kind,
             "keys": [key if type(key) in (str, int) else str(key) for key in keys],

@@ -10,8 +10,9 @@ from fastslope._fused.graph import Cell, Given, Node, Stream
 from fastslope._fused.layout import working
 from fastslope._fused.plan import Plan, Sweep
 
-# Each array's counters. All but its own count of updates are the same for every array.
-STEPS, UPDATES, SKIPPED_STEPS, APPLIED, GRAD_NORM, COUNTERS = range(6)
+# Each array has its own copy of these, so that arrays need not wait for one another.
+STEPS, UPDATES, COUNTERS = range(3)  # state; an array without a gradient misses an update
+SKIPPED_STEPS, APPLIED, GRAD_NORM, REPORTS = range(4)
 
 # Squares of float64 gradients above `_HUGE` are summed apart, in units of `HUGE_UNIT`.
 _HUGE = 1e140
@@ -32,7 +33,7 @@ class Step(NamedTuple):
 
     rule: Callable[[Any, Any, Any], tuple[Any, list[tuple[Stream, Any]]]]  # from w, g and t
     inputs: Sequence[Stream]
-    gradient: Node
+    gradient: Any
     options: Mapping[str, Any]
     decoupled: bool
     may_be_absent: bool
@@ -60,7 +61,8 @@ def plans(step: Step, dtype: str) -> list[Plan]:
     """The read-only pass that measures the gradient, if an option needs it, then the update."""
     options, real = step.options, working(dtype)
     present = Given(step.inputs[0].operand) if step.may_be_absent else True
-    steps, updates, skipped, applied, grad_norm = (Cell("counters", i) for i in range(COUNTERS))
+    steps, updates = (Cell("counters", index) for index in range(COUNTERS))
+    skipped, applied, grad_norm = (Cell("reports", index) for index in range(REPORTS))
     go: Any = True
     g, result, counts = step.gradient, [], []
     if options["clip_norm"] is not None or options["skip_nonfinite"]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from fastslope._fused import graph
-from fastslope._fused.graph import Cell, Given, Literal, Node, Stream
+from fastslope._fused.graph import Cell, Literal, Node, Stream
 from fastslope._fused.layout import HALVES
 
 
@@ -78,7 +78,7 @@ class Plan:
         self.sums = any(loop.squares for loop in self.loops)
 
     def _text(self, node: Node) -> str:
-        if isinstance(node, Cell | Given):
+        if isinstance(node, Cell):
             self.cells[node.operand] = None
         return node.template.format(*map(self._scalar, node.arguments))
 

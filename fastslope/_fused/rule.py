@@ -12,7 +12,7 @@ from fastslope._fused.graph import Cell, Setting, Stream
 from fastslope._fused.plan import streams_behind
 
 # The first settings in device memory. The numbers among the options follow.
-LR, GRAD_SCALE, _FIRST_OPTION = range(3)
+LR, LR_ADDRESS, GRAD_SCALE, FIRST_OPTION = range(4)
 
 _SHARED = {"weight_decay": 0.0, "clip_norm": None, "skip_nonfinite": False, "seed": 0}
 _SHARED_LIMITS = {"weight_decay": (0.0, math.inf), "clip_norm": (0.0, math.inf, "(]")}
@@ -69,13 +69,13 @@ class Rule:
         return _checks.real(name, value, *self._limits.get(name, ()))
 
     def settings(self, options: Mapping[str, Any]) -> list[float]:
-        """The numbers behind `symbols`, from `_FIRST_OPTION` on."""
+        """The numbers behind `symbols`, from `FIRST_OPTION` on."""
         values = (v if isinstance(v, tuple) else (v,) for v in options.values())
         return [float(value or 0) for value in itertools.chain.from_iterable(values)]
 
     def symbols(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """Flags, None and zeros stay plain: they choose the code. Other numbers are settings."""
-        indices: Iterator[int] = itertools.count(_FIRST_OPTION)
+        indices: Iterator[int] = itertools.count(FIRST_OPTION)
 
         def symbol(name: str, value: Any) -> Any:
             if isinstance(value, tuple):
@@ -83,12 +83,15 @@ class Rule:
             setting = Setting("settings", next(indices))
             return setting if name == "seed" or (value and value is not True) else value
 
-        return {"lr": Cell("rate", 0), **{n: symbol(n, value) for n, value in options.items()}}
+        return {
+            "lr": graph.at(Cell("settings", LR_ADDRESS)),
+            **{n: symbol(n, value) for n, value in options.items()},
+        }
 
-    def form(self, options: Mapping[str, Any]) -> list[Any]:
+    def form(self, options: Mapping[str, Any]) -> tuple[bool, ...]:
         """Equal for two sets of options if they run the same code."""
         flags = [value is None for value in options.values()]
-        return flags + [bool(value) for value in self.settings({**options, "seed": 0})]
+        return (*flags, *map(bool, self.settings({**options, "seed": 0})))
 
     def apply(
         self, options: Mapping[str, Any], dtype: str, w: Any, g: Any, t: Any
@@ -115,8 +118,9 @@ class Rule:
         used = streams_behind([w, *itertools.chain.from_iterable(changed)])
         return [name for name in self.moments if self.operand(name) in used]
 
-    def operand(self, moment: str) -> str:
-        return f"moment{self.moments.index(moment)}"
+    def operand(self, buffer: str) -> str:
+        """Moments go by number in kernels, where the user's names might clash with ours."""
+        return f"moment{self.moments.index(buffer)}" if buffer in self.moments else buffer
 
 
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)

@@ -26,7 +26,7 @@ class Runner:
     """One kind of call. `inputs` names its arguments, which it may also `write`.
 
     With `weights`, they are the operand "weights", and an input may be None. If there are two
-    plans, the first leaves its sums in `totals`, and `between` is called before the second.
+    plans, the first leaves its sums in `totals`, and `between(source)` is called before the second.
     The owner holds a lock around each call.
     """
 
@@ -40,7 +40,7 @@ class Runner:
         write: bool = False,
         weights: Weights | None = None,
         totals: Array | None = None,
-        between: Callable[[], None] | None = None,
+        between: Callable[[Any], None] | None = None,
     ) -> None:
         self._layout, self._operands, self._inputs = layout, operands, inputs
         self._planner, self._write, self._weights = planner, write, weights
@@ -79,12 +79,12 @@ class Runner:
                 self._attach()
                 guard = _never
         views, dtypes = self._checked(given)
-        launches = self._launches(dtypes)
         self._source = next((i for i, item in enumerate(given) if item is not None), 0)
         self._exclusive = self._write and len(given) > 1
         self._writes_tensors = self._write and any(map(is_tensor, given))
         source, items, detours = given[self._source], list(given), []
         with layout.device.active(source):
+            launches = self._launches(dtypes)
             for index, view in enumerate(views):
                 if view is not None and not layout.slots[index % len(layout.slots)].holds(view):
                     items[index] = views[index] = self._stage(index, view)
@@ -105,7 +105,8 @@ class Runner:
 
     def _checked(self, given: tuple[Any, ...]) -> tuple[list[Any], tuple[str, ...]]:
         layout, count = self._layout, len(self._layout.slots)
-        views, dtypes, spans, stops = [], [], [], self._spans[:, 1].tolist()
+        views: list[Any] = []
+        dtypes, spans, stops = [], [], self._spans[:, 1].tolist()
         for position, item in enumerate(given):
             name, index = self._inputs[position // count], position % count
             label, expected = layout.structure.label(name, index), layout.slots[index].dtype
@@ -167,7 +168,7 @@ class Runner:
         def run(argument: float, source: Any) -> None:
             first(argument, source)
             if between is not None:
-                between()
+                between(source)
             second(argument, source)
 
         return run

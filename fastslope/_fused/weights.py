@@ -23,9 +23,18 @@ def checked_view(
         raise ValueError(f"{label} is on {device}, but must be on {layout.device}")
     if array.shape != shape:
         raise ValueError(f"{label} has shape {array.shape}, but must have shape {shape}")
-    if writes and not device.backend("update").is_writable(array, value):
+    if writes and (
+        _is_copy(array, value) or not device.backend("update").is_writable(array, value)
+    ):
         raise ValueError(f"{label} is read-only or immutable, so it cannot be changed in place")
     return array, dtype
+
+
+def _is_copy(view: Array, value: Any) -> bool:
+    """A scalar or a lazy array gives new memory each time that it is viewed."""
+    if describer(value) is not None or not view.size:
+        return False
+    return address_of(float_view("", value)[0]) != address_of(view)
 
 
 def span(array: Array) -> tuple[int, int]:
