@@ -30,7 +30,7 @@ class Device:
 
     def active(self, source: Any = None) -> AbstractContextManager[Any]:
         """Makes this device current, with the stream of the framework that `source` is from."""
-        return nullcontext()
+        return _NOTHING_TO_DO
 
     def to_host(self, array: Array) -> np.ndarray:
         """The array in host memory, which is the array itself if it is there already."""
@@ -49,6 +49,7 @@ class Device:
         return new
 
 
+_NOTHING_TO_DO = nullcontext()
 CPU = Device()
 _import = functools.cache(importlib.import_module)
 

@@ -8,7 +8,7 @@ residuals are as small as the noise, however large the offset or steep the slope
 import math
 from typing import NamedTuple
 
-from fastslope._cpu.jit import jitable
+from fastslope._cpu.jit import inlined, jitable
 from fastslope.ops import erfc, fma, maximum, sqrt, where
 
 
@@ -51,7 +51,7 @@ def shifted(line: Line, dx: float) -> Line:
     return Line(n, x0 + dx, y0, slope, level, tilt, centre, spread, norm)
 
 
-@jitable
+@inlined
 def residual(dx: float, y: float, y0: float, slope: float) -> float:
     """`y - y0 - slope*dx`, rounded as the small result is rather than as its large terms are."""
     rise = y - y0
@@ -59,7 +59,7 @@ def residual(dx: float, y: float, y0: float, slope: float) -> float:
     return fma(-slope, dx, rise) + ((y - (rise - back)) - (y0 + back))
 
 
-@jitable
+@inlined
 def from_sums(x0: float, y0: float, slope: float, sums: Sums) -> Line:
     """Accurate when the reference line runs close to the points."""
     count = maximum(sums.n, 1.0)
@@ -121,7 +121,7 @@ def mean(line: Line) -> float:
     return line.y0 + (line.slope * line.centre + line.level)
 
 
-@jitable
+@inlined
 def estimates(line: Line, origin: float) -> tuple[float, float, float, float]:
     """The slope, the intercept at x = `origin`, sigma and the slope's standard error."""
     sloped = line.spread > 0
@@ -135,7 +135,7 @@ def estimates(line: Line, origin: float) -> tuple[float, float, float, float]:
     return slope, where(sloped, intercept, math.nan), sigma, sigma / width
 
 
-@jitable
+@inlined
 def probabilities(slope: float, stderr: float) -> tuple[float, float]:
     """That the true slope is below zero, and above: 0.5 each where there is no evidence."""
     score = where(stderr == 0, abs(slope) * math.inf, abs(slope) / where(stderr == 0, 1.0, stderr))

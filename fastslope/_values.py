@@ -73,6 +73,8 @@ def on_device(name: str, values: Any, device: Device, halves: bool = False) -> A
 
 def scalar(name: str, value: Any, device: Device) -> Any:
     """One number: a Python float, or the back end's reference to it if it is on this GPU."""
+    if type(value) in HOST_SCALARS:
+        return float(value)
     if (found := device.scalar_in_place(value)) is not None:
         return found
     if not _arrays.on_gpu(value):

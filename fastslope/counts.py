@@ -5,7 +5,10 @@ from statistics import NormalDist
 from typing import Any
 
 from fastslope import _checks
+from fastslope._cpu.series import count_one
+from fastslope._devices import CPU
 from fastslope._rows import Rows
+from fastslope._values import floats
 from fastslope.trend import shaped
 
 
@@ -54,16 +57,20 @@ def count_steps_without_increase(
     return _count(time_series, axis, score, -1.0, None)
 
 
-_normal_quantile = functools.lru_cache(NormalDist().inv_cdf)
-
-
 def _score(name: str, probability: float) -> float:
+    if type(probability) is float and 0.5 < probability < 1:
+        return _normal_quantile(probability)
     return _normal_quantile(_checks.real(name, probability, 0.5, 1, "()"))
 
 
+_normal_quantile = functools.lru_cache(NormalDist().inv_cdf)
+
+
 def _count(time_series: Any, axis: int, score: float, sign: float, quantile: float | None) -> Any:
-    rows = Rows("time_series", time_series, axis)
-    device = rows.device
+    array, device = floats("time_series", time_series)
+    if device is CPU and array.ndim == 1 and axis == -1:
+        return count_one(array, score, sign, quantile)
     with device.active(time_series):
+        rows = Rows("time_series", array, axis)
         counts = device.backend("series").count_stalled(device, rows.series, score, sign, quantile)
         return shaped(counts, rows.shape)

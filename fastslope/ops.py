@@ -17,7 +17,8 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic, overload
 
-from fastslope._cpu.jit import jitable
+from fastslope._cpu.erfc import vector_erfc
+from fastslope._cpu.jit import INLINED, jitable
 
 __all__ = ["erfc", "fma", "isfinite", "maximum", "minimum", "sign", "sqrt", "where"]
 
@@ -108,4 +109,4 @@ overload(where, strict=False)(
     lambda condition, a, b: lambda condition, a, b: _select(condition, a, b)
 )
 overload(fma, strict=False)(lambda a, b, c: lambda a, b, c: _fused(a, b, c))
-overload(erfc, strict=False)(lambda x: lambda x: math.erfc(x))
+overload(erfc, strict=False, jit_options=INLINED)(vector_erfc)

@@ -14,7 +14,7 @@ from fastslope._plateau import Plateau, Policy
 from fastslope._ranks import AllReduce, Ranks
 from fastslope._stateful import Commit, State, Stateful, require_same
 from fastslope._stream import checked_store
-from fastslope._values import HOST_SCALARS, MAX_WINDOW
+from fastslope._values import MAX_WINDOW
 from fastslope.counts import count_steps_without_decrease
 from fastslope.events import Event, announce
 from fastslope.trend import Trend, shaped
@@ -102,17 +102,19 @@ class PlateauScheduler(Stateful):
 
     def step(self, loss: Any) -> Event | None:
         """Takes a loss. On a GPU this never waits and returns None: see `poll`."""
-        if type(loss) is float and self._ranks is None:
-            decided = self._schedule.step(loss)
-        elif self._ranks is not None:
-            decided = self._schedule.step(self._ranks.mean(_checks.number("loss", loss)))
-        elif type(loss) in HOST_SCALARS:
-            decided = self._schedule.step(float(loss))
-        else:
-            value = _values.scalar("loss", loss, self._device)
-            with self._device.active(loss):
-                decided = self._schedule.step(value)
-        return self.poll()[0] if decided else None
+        schedule = self._schedule
+        if self._ranks is not None:
+            loss = self._ranks.mean(_checks.number("loss", loss))
+        elif type(loss) is not float:
+            given, loss = loss, _values.scalar("loss", loss, self._device)
+            if type(loss) is not float:
+                with self._device.active(given):
+                    schedule.step(loss)
+                return None
+        if len(schedule.waiting) < schedule.room:
+            schedule.waiting.append(loss)
+            return None
+        return self.poll()[0] if schedule.step(loss) else None
 
     def extend(self, losses: Any) -> list[Event]:
         """Takes each of `losses` in turn, and returns the events."""

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastslope._cpu.jit import jitable
+from fastslope._cpu.jit import inlined, jitable
 from fastslope._rank import rank_position
 from fastslope.ops import isfinite, where
 
@@ -57,12 +57,12 @@ def catch_up(heaps: Heaps, ring: np.ndarray, count: int, quantile: float) -> Non
     heaps.sizes[SEEN] = count
 
 
-@jitable
+@inlined
 def cutoff(heaps: Heaps) -> float:
     return heaps.keys[LOWER, 0] if heaps.sizes[LOWER] else math.nan
 
 
-@jitable
+@inlined
 def put(heaps: Heaps, slot: int, value: float, occupied: bool, quantile: float) -> None:
     """Stores `value` in `slot`, in place of what is there if it is `occupied`."""
     place = heaps.places[unsigned(slot)] if occupied else ABSENT
@@ -121,14 +121,14 @@ def _remove(heaps: Heaps, side: int, node: int) -> None:
             _sink(heaps, side, node, key, slot)
 
 
-@jitable
+@inlined
 def _store(heaps: Heaps, side: int, node: int, key: float, slot: int) -> None:
     heaps.keys[unsigned(side), unsigned(node)] = key
     heaps.slots[unsigned(side), unsigned(node)] = slot
     heaps.places[unsigned(slot)] = 2 * node + side
 
 
-@jitable
+@inlined
 def _rise(heaps: Heaps, side: int, node: int, key: float, slot: int) -> None:
     keys, slots = heaps.keys[unsigned(side)], heaps.slots[unsigned(side)]
     while node:
@@ -140,7 +140,7 @@ def _rise(heaps: Heaps, side: int, node: int, key: float, slot: int) -> None:
     _store(heaps, side, node, key, slot)
 
 
-@jitable
+@inlined
 def _sink(heaps: Heaps, side: int, node: int, key: float, slot: int) -> None:
     keys, slots = heaps.keys[unsigned(side)], heaps.slots[unsigned(side)]
     size = heaps.sizes[unsigned(side)]
@@ -153,8 +153,8 @@ def _sink(heaps: Heaps, side: int, node: int, key: float, slot: int) -> None:
         if largest <= key:
             break
         # Arithmetic, because the compiler turns a select here into a branch that mispredicts.
-        to_right = np.intp(right > left)
-        child = first + (1 - to_right) * (b > a) + to_right * (2 + (d > c))
+        choices = np.intp(b > a) | (2 + np.intp(d > c)) << 2
+        child = first + (choices >> 2 * np.intp(right > left) & 3)
         _store(heaps, side, node, largest, slots[unsigned(child)])
         node = child
     _store(heaps, side, node, key, slot)

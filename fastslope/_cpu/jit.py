@@ -13,16 +13,17 @@ from numba.extending import register_jitable
 F = TypeVar("F", bound=Callable[..., Any])
 
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
+INLINED = {**_OPTIONS, "forceinline": True}
 
 
 @functools.cache
 def _source_digest() -> str:
     """Numba's cache misses edits to a callee in another file, so its key covers all of them."""
     package = Path(__file__).parent.parent
-    digest = hashlib.sha256()
+    digest = hashlib.sha256(f"{numba.config.BOUNDSCHECK}".encode())  # it ignores flags too
     for path in sorted([*package.glob("*.py"), *package.glob("_cpu/*.py")]):
         source = path.read_bytes()
-        if b"@jitable" in source or b"numba" in source or path.parent != package:
+        if b"_cpu.jit" in source or b"numba" in source or path.parent != package:
             digest.update(source)
     return digest.hexdigest()[:12]
 
@@ -30,6 +31,11 @@ def _source_digest() -> str:
 def jitable(function: F) -> F:
     """Leaves a function plain Python, and lets kernels call it."""
     return register_jitable(**_OPTIONS)(function)
+
+
+def inlined(function: F) -> F:
+    """`jitable`, for a helper in a hot loop: a call would pass each array as seven arguments."""
+    return register_jitable(**INLINED)(function)
 
 
 def kernel(function: Any, variant: str = "", **options: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Kernels for every window of a series.
+"""Fits to every window of a series.
 
 Windows are taken a segment at a time. Those of a segment share a core, and each is the core plus
 some values to its left and some to its right. Sums run outwards from the core, so nothing is ever
@@ -10,14 +10,18 @@ accurately, and clears their flags.
 
 import numpy as np
 
-from fastslope._cpu import heaps, tree
+from fastslope._cpu import tree
 from fastslope._cpu.entry import on_values
-from fastslope._cpu.jit import jitable
+from fastslope._cpu.jit import inlined, jitable
 from fastslope._cpu.summarise import HUGE, LARGEST, TINY, write_trend
-from fastslope._line import Line, Sums, estimates, from_sums, residual
-from fastslope.ops import fma, isfinite, where
+from fastslope._line import Line, Sums, estimates, from_sums, probabilities, residual
+from fastslope.ops import fma, isfinite
 
 unsigned = np.uintp  # an index of this type needs no test for wrapping around
+NOTHING = Sums(0.0, 0.0, 0.0, 0.0, 0.0, 0.0)
+# Windows' sums are gathered in rows of this length, so that divisions and roots run in vectors.
+STAGE = 128
+STAGE_SIZE = 15 * STAGE
 
 
 @jitable
@@ -26,7 +30,7 @@ def segment_length(window: int) -> int:
     return window - max(window // 8, 2) + 1
 
 
-@jitable
+@inlined
 def _segment(values: np.ndarray, window: int, segment: int) -> tuple[int, int]:
     """Where its first window starts, and how many windows it has."""
     start = segment * segment_length(window)
@@ -54,7 +58,7 @@ def finite_slopes(
             pending[row, segment] = not _slopes(run, window, per_spread, slopes, scratch)
 
 
-@jitable
+@inlined
 def _slopes(
     run: np.ndarray, window: int, per_spread: float, out: np.ndarray, rights: np.ndarray
 ) -> bool:
@@ -99,23 +103,48 @@ def ordinary_fits(
     at: int,
     counts: np.ndarray,
     fields: np.ndarray,
-    scratch: np.ndarray,
+    lefts: np.ndarray,
+    stage: np.ndarray,
 ) -> None:
     """Where the core's ends are mostly finite and no square overflows or underflows."""
     for row in range(len(tile)):
         values = tile[row]
+        column = staged = 0  # the staged windows come just before this column of the tables
         for segment in range(first, last):
-            if pending[row, segment]:
-                start, windows = _segment(values, window, segment)
-                run = values[start : start + window + windows - 1]
-                column = at + row * len(values) + start + window - 1
-                pending[row, segment] = not _fits(run, window, column, counts, fields, scratch)
+            start, windows = _segment(values, window, segment)
+            run = values[start : start + window + windows - 1]
+            anchor, y0, slope = _chord(run, window) if pending[row, segment] else (-1, 0.0, 0.0)
+            if anchor < 0:
+                _finish(stage, staged, window, column, counts, fields)
+                staged = 0
+                continue
+            pending[row, segment] = False
+            column = at + row * len(values) + start + window - 1
+            sums = NOTHING
+            for i in range(windows - 1, -1, -1):
+                for field in range(len(sums)):
+                    lefts[unsigned(i), field] = sums[field]
+                if i:
+                    sums = _with(sums, float(i - 1 - anchor), run[unsigned(i - 1)], y0, slope)
+            sums = NOTHING
+            for i in range(windows - 1, len(run)):
+                sums = _with(sums, float(i - anchor), run[unsigned(i)], y0, slope)
+                j = i - window + 1
+                if j >= 0:
+                    slot = stage[unsigned(staged) :]
+                    for field in range(len(sums)):
+                        slot[field * STAGE] = sums[field] + lefts[unsigned(j), field]
+                    slot[6 * STAGE], slot[7 * STAGE], slot[8 * STAGE] = anchor - j, y0, slope
+                    column, staged = column + 1, staged + 1
+                    if staged == STAGE:
+                        _finish(stage, staged, window, column, counts, fields)
+                        staged = 0
+        _finish(stage, staged, window, column, counts, fields)
 
 
-@jitable
-def _fits(
-    run: np.ndarray, window: int, at: int, counts: np.ndarray, fields: np.ndarray, lefts: np.ndarray
-) -> bool:
+@inlined
+def _chord(run: np.ndarray, window: int) -> tuple[int, float, float]:
+    """A position in the core, its value and the slope from it; position -1 if they will not do."""
     core = len(run) - window
     left, right = core, window - 1
     while left < right and not isfinite(run[left]):
@@ -127,34 +156,43 @@ def _fits(
         size = abs(run[i])
         extreme |= ((size > 0) & (size < TINY)) | ((size > HUGE) & (size <= LARGEST))
     if extreme or 2 * (right - left) < window - 1 - core:
-        return False
+        return -1, 0.0, 0.0
     y0 = np.float64(run[left])
-    slope = (run[right] - y0) / (right - left)
-
-    nothing = sums = Sums(0.0, 0.0, 0.0, 0.0, 0.0, 0.0)
-    for i in range(core, -1, -1):
-        if i < core:
-            sums = _with(sums, float(i - left), np.float64(run[unsigned(i)]), y0, slope)
-        for field in range(len(sums)):
-            lefts[unsigned(i), field] = sums[field]
-    sums = nothing
-    for i in range(core, len(run)):
-        sums = _with(sums, float(i - left), np.float64(run[unsigned(i)]), y0, slope)
-        j = i - window + 1
-        if j >= 0:
-            n, x, xx, r, xr, rr = sums
-            s = lefts[unsigned(j)]
-            both = Sums(n + s[0], x + s[1], xx + s[2], r + s[3], xr + s[4], rr + s[5])
-            line = from_sums(float(left), y0, slope, both)
-            _write(counts, fields, at + j, line, window - int(both.n), float(j))
-    return True
+    return left, y0, (run[right] - y0) / (right - left)
 
 
 @jitable
+def _finish(
+    stage: np.ndarray, staged: int, window: int, end: int, counts: np.ndarray, fields: np.ndarray
+) -> None:
+    """Rows 0 to 5 of `stage` hold sums, 6 to 8 their reference lines, and the rest get results."""
+    size = STAGE
+    for i in range(min(staged, size)):
+        n, x, xx = stage[i], stage[i + size], stage[i + 2 * size]
+        sums = Sums(n, x, xx, stage[i + 3 * size], stage[i + 4 * size], stage[i + 5 * size])
+        line = from_sums(stage[i + 6 * size], stage[i + 7 * size], stage[i + 8 * size], sums)
+        slope, intercept, sigma, stderr = estimates(line, 0.0)
+        stage[i + 9 * size], stage[i + 10 * size] = slope, intercept
+        stage[i + 11 * size], stage[i + 12 * size] = sigma, stderr
+    if len(fields) > 1:
+        for i in range(min(staged, size)):
+            below, above = probabilities(stage[i + 9 * size], stage[i + 12 * size])
+            stage[i + 13 * size], stage[i + 14 * size] = below, above
+        used, nonfinite = counts[0][end - staged :], counts[1][end - staged :]
+        for i in range(staged):
+            used[i] = np.int32(stage[i])
+            nonfinite[i] = window - np.int32(stage[i])
+    for field in range(len(fields)):
+        source, target = stage[(9 + field) * size :], fields[field][end - staged :]
+        for i in range(staged):
+            target[i] = source[i]
+
+
+@inlined
 def _with(sums: Sums, dx: float, y: float, y0: float, slope: float) -> Sums:
     if not isfinite(y):
         return sums
-    r = residual(dx, y, y0, slope)
+    r = residual(dx, np.float64(y), y0, slope)
     n, sx, sxx, sr, sxr, srr = sums
     return Sums(n + 1, sx + dx, sxx + dx * dx, sr + r, sxr + dx * r, srr + r * r)
 
@@ -201,29 +239,3 @@ def any_fits(
                 line = tree.summary(nodes, ring, end, cutoffs[column] if len(cutoffs) else LARGEST)
                 nonfinite = window - tree.finite_count(nodes)
                 _write(counts, fields, column, line, nonfinite, float(end - window))
-
-
-@on_values(nogil=True)
-def quantiles(
-    tile: np.ndarray,
-    window: int,
-    first: int,
-    last: int,
-    quantile: float,
-    out: np.ndarray,
-    keys: np.ndarray,
-    slots: np.ndarray,
-    places: np.ndarray,
-    sizes: np.ndarray,
-) -> None:
-    """Of the windows that start from `first` up to `last`."""
-    order = heaps.Heaps(keys, slots, places, sizes)
-    for row in range(len(tile)):
-        values, cutoffs = tile[row][first : last + window - 1], out[row][first:]
-        heaps.clear(order)
-        slot = 0
-        for i in range(len(values)):
-            heaps.put(order, slot, np.float64(values[i]), i >= window, quantile)
-            slot = where(slot + 1 < window, slot + 1, 0)
-            if i >= window - 1:
-                cutoffs[i] = heaps.cutoff(order)

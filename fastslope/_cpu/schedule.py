@@ -1,11 +1,13 @@
 """The scheduler's window and tests."""
 
-import math
+import operator
+import struct
+import sys
 
 import numpy as np
 
 from fastslope._cpu import tree
-from fastslope._cpu.jit import kernel
+from fastslope._cpu.entry import on_values
 from fastslope._cpu.streams import Window
 from fastslope._cpu.summarise import LARGEST
 from fastslope._devices import Device
@@ -13,14 +15,27 @@ from fastslope._line import Line
 from fastslope._plateau import Plateau, Policy, after_plateau, shows_progress
 from fastslope._stateful import State
 
+MOST_WAITING = 128
+_PACKERS = [struct.Struct(f"{size}d").pack_into for size in range(MOST_WAITING + 1)]
+
 
 class Schedule(Window):
-    """`count` starts below zero during the warm-up, whose values are overwritten unread."""
+    """`count` starts below zero during the warm-up, whose values are overwritten unread.
+
+    While `waiting` is shorter than `room`, no test is due, and appending to it is a whole step.
+    """
 
     def __init__(self, device: Device, policy: Policy, rate: np.ndarray) -> None:
+        self.waiting: list[float] = []
         super().__init__(device, 1, policy.patience, policy.quantile)
         self.policy, self.rate = policy, rate
-        self._sign, self._row = policy.sign, self.ring[0]
+        # A named tuple's fields are slow to reach.
+        self._interval, self._score, self._least_fall = (
+            policy.interval,
+            policy.score,
+            policy.least_fall,
+        )
+        self._row, self._negate = self.ring[0], policy.sign < 0
         self._earlier_steps = 0
         self._done = False
         self._plateaus: list[Plateau] = []
@@ -28,25 +43,53 @@ class Schedule(Window):
     def clear(self) -> None:
         super().clear()
         self._plain = tree.allocate(1, self.capacity)[0]
-        self._next_test: float = self.capacity
+        self._next_test = self.capacity
+        self.room = 0
 
     def step(self, loss: float) -> bool:
         """Whether there is a plateau to collect."""
-        count = self.count
-        self.slots[count % self.capacity] = loss * self._sign
-        self.count = count = count + 1
-        return count >= self._next_test and self._test(count)
+        if self.waiting or self._negate:
+            self.waiting.append(loss)
+            count = self._take_waiting()
+        else:
+            self.slots[self.count % self.capacity] = loss
+            count = self.count = self.count + 1
+        decided = False
+        if count >= self._next_test:
+            self._next_test = count + self._interval
+            progress = _progress.builds[self._row.dtype]
+            if not progress(self._row, self._plain, count, LARGEST, self._score, self._least_fall):
+                decided = self._second_test(count)
+        room = self._next_test - self.count
+        self.room = (room if room < MOST_WAITING else MOST_WAITING) - 1
+        return decided
+
+    def _take_waiting(self) -> int:
+        waiting, self.waiting, self.room = self.waiting, [], 0
+        if self._negate:
+            waiting = list(map(operator.neg, waiting))
+        start, size = self.count % self.capacity, len(waiting)
+        if start + size <= self.capacity and size <= MOST_WAITING:
+            _PACKERS[size](self.slots, 8 * start, *waiting)
+            self.count += size
+        else:
+            self.extend(np.array([waiting]))
+        return self.count
+
+    def values(self) -> np.ndarray:
+        self._take_waiting()
+        return super().values()
 
     def replay(self, losses: np.ndarray) -> None:
         for start in range(0, len(losses), 2**16):
             for loss in losses[start : start + 2**16].tolist():
-                self.step(loss)
+                if len(self.waiting) < self.room:
+                    self.waiting.append(loss)
+                else:
+                    self.step(loss)
 
-    def _test(self, count: int) -> bool:
-        _, interval, quantile, score, least_fall, factor, min_lr, _ = self.policy
-        self._next_test = count + interval
-        if _progress(self._row, self._plain, count, LARGEST, score, least_fall):
-            return False
+    def _second_test(self, count: int) -> bool:
+        _, _, quantile, score, least_fall, factor, min_lr, _ = self.policy
         if quantile < 1 and _progress(
             self._row, self.tree()[0], count, self.cutoffs().item(), score, least_fall
         ):
@@ -57,14 +100,14 @@ class Schedule(Window):
         step, origin = self._earlier_steps + count, float(count - self.capacity)
         self._plateaus.append(Plateau(step, lr, self._done, line, origin))
         if self._done:
-            self._next_test = math.inf
+            self._next_test = sys.maxsize
         else:
             self.restart()
         return True
 
     def restart(self) -> None:
         """Empties the window."""
-        if self.count > 0 and not self._done:
+        if self._take_waiting() > 0 and not self._done:
             self._earlier_steps += self.count
             self.clear()
 
@@ -76,7 +119,7 @@ class Schedule(Window):
         return self._done
 
     def state(self) -> State:
-        steps = self._earlier_steps + self.count
+        steps = self._earlier_steps + self._take_waiting()
         return {**super().state(), "count": max(self.count, 0), "steps": steps, "done": self._done}
 
     def resume(self, state: State, warmup_left: int) -> None:
@@ -84,13 +127,13 @@ class Schedule(Window):
         self.count -= warmup_left
         self._earlier_steps, self._done = state["steps"] - self.count, state["done"]
         tests = max((self.count - self.capacity) // self.policy.interval + 1, 0)
-        self._next_test = math.inf if self._done else self.capacity + tests * self.policy.interval
+        self._next_test = (
+            sys.maxsize if self._done else self.capacity + tests * self.policy.interval
+        )
 
 
-def _window_progress(
+@on_values()
+def _progress(
     ring: np.ndarray, nodes: np.ndarray, count: int, cutoff: float, score: float, least_fall: float
 ) -> bool:
     return shows_progress(tree.summary(nodes, ring, count, cutoff), score, least_fall)
-
-
-_progress = kernel(_window_progress, _nrt=False)

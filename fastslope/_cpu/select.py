@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from fastslope._cpu.compact import compact
 from fastslope._cpu.entry import on_values
 from fastslope._cpu.jit import jitable
 from fastslope._cpu.summarise import LARGEST, count_finite
@@ -16,7 +17,7 @@ SAMPLE = 16
 def select_rows(tile: np.ndarray, size: int, quantile: float) -> np.ndarray:
     """The quantile of the finite among each row's first `size` values; NaN if there are none."""
     out = np.empty(len(tile))
-    _select_rows(tile, size, quantile, np.empty(SAMPLE + size + 1, tile.dtype), out)
+    _select_rows(tile, size, quantile, np.empty(SAMPLE + size), out)
     return out
 
 
@@ -53,21 +54,12 @@ def _narrow(
         above += (values[i] > pivot) & (values[i] <= LARGEST)
     if below <= rank < size - above:
         return pivot, 0, 0
-    side = 1.0 if rank < below else -1.0
-    bound = side * pivot
-    kept = np.uintp(0)
-    if size == len(values):
-        for i in range(len(values)):
-            value = values[i]
-            rest[kept] = value
-            kept += np.uintp(side * value < bound)
+    if rank < below:
+        low, high = -LARGEST, np.nextafter(pivot, -math.inf)
     else:
-        for i in range(len(values)):
-            value = values[i]
-            rest[kept] = value
-            kept += np.uintp((side * value < bound) & isfinite(value))
-    # Bounded by what was moved, in case another thread is writing to the input.
-    return pivot, min(np.intp(kept), size - 1), rank if rank < below else rank - (size - above)
+        low, high, rank = np.nextafter(pivot, math.inf), LARGEST, rank - (size - above)
+    # The bound ends the search even if another thread is writing to the input.
+    return pivot, min(compact(values, low, high, rest), size - 1), rank
 
 
 @jitable

@@ -1,21 +1,30 @@
 """Whole-series statistics of the rows of a two-dimensional float array, with any strides."""
 
+import threading
 from typing import Any
 
 import numpy as np
 
-from fastslope._cpu import heaps, rolling, suffix, tree
+from fastslope._cpu import rolling, rolling_ranks, suffix, tree
 from fastslope._cpu.entry import on_values
 from fastslope._cpu.jit import jitable
 from fastslope._cpu.select import select_rows
 from fastslope._cpu.summarise import LARGEST, count_finite, summarise, trend_tables, write_trend
-from fastslope._cpu.tiles import for_tiles
+from fastslope._cpu.tiles import contiguous, for_tiles
 from fastslope._devices import Device
 from fastslope._line import Sums, probabilities
 
 Tables = tuple[np.ndarray, np.ndarray]
 _NONE = np.empty(0)
 _NO_COUNTS = np.empty((2, 0), np.int64)
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.scratch = np.empty(suffix.SCRATCH)
+
+
+_PER_THREAD = _PerThread()
 
 
 def fit(device: Device, series: np.ndarray, x: np.ndarray | None, quantile: float) -> Tables:
@@ -42,25 +51,34 @@ def count_stalled(
 
     def task(tile: np.ndarray, row: int, first: int, last: int) -> None:
         cutoffs = _NONE if quantile is None else select_rows(tile, tile.shape[1], quantile)
-        _count(tile, score, sign, cutoffs, row, out, np.empty(suffix.SCRATCH))
+        _count(tile, score, sign, cutoffs, row, out, _PER_THREAD.scratch)
 
     for_tiles(series, task, 0.5)
     return out
 
 
+def count_one(values: np.ndarray, score: float, sign: float, quantile: float | None) -> int:
+    """`count_stalled` of one series, which for a few thousand values is mostly overhead."""
+    values, trimmed = contiguous(values), quantile is not None
+    cutoff = (
+        LARGEST if quantile is None else select_rows(values[None], len(values), quantile).item()
+    )
+    return _count_one.builds[values.dtype](
+        values, score, sign, cutoff, trimmed, _PER_THREAD.scratch
+    )
+
+
 def rolling_quantile(device: Device, series: np.ndarray, window: int, q: float) -> np.ndarray:
     out = np.empty(series.shape)
     out[:, : window - 1] = np.nan
-    windows = series.shape[1] - window + 1
+    size = series.shape[1]
 
     def task(tile: np.ndarray, row: int, first: int, last: int) -> None:
-        order = (array[0] for array in heaps.allocate(1, window))
-        rolling.quantiles(
-            tile, window, first * window, min(last * window, windows), q, out[row:], *order
-        )
+        rolling_ranks.quantiles(tile, window, q, first, last, out[row:])
 
-    if windows > 0:
-        for_tiles(series, task, 30, -(-windows // window))
+    if series.size and size >= window:
+        chunks = -(-(size - window + 1) // rolling_ranks.windows_per_chunk(size, window))
+        for_tiles(series, task, 15, chunks)
     return out
 
 
@@ -99,8 +117,8 @@ def _roll(
         if slopes_only:
             rolling.finite_slopes(*work, fields.reshape(series.shape)[row:], np.empty(length))
         if not trimmed and pending[:, first:last].any():
-            scratch = np.empty((length, len(Sums._fields)))
-            rolling.ordinary_fits(*work, row * size, counts, fields, scratch)
+            lefts, stage = np.empty((length, len(Sums._fields))), np.empty(rolling.STAGE_SIZE)
+            rolling.ordinary_fits(*work, row * size, counts, fields, lefts, stage)
         if pending[:, first:last].any():
             ring, nodes = np.empty(window), tree.allocate(1, window)[0]
             rolling.any_fits(*work, row * size, counts, fields, cutoffs, ring, nodes)
@@ -140,6 +158,9 @@ def _fit_rows(
             line = summarise(values, 0.0, ceiling, x[(at + row) % len(x)])
         finite = count_finite(values) if len(cutoffs) else int(line.n)
         write_trend(counts, fields, at + row, line, len(values) - finite, 0.0)
+
+
+_count_one = on_values(nogil=True)(suffix.longest_stall)
 
 
 @on_values(nogil=True)

@@ -12,12 +12,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastslope._cpu.jit import jitable
+from fastslope._cpu.compact import compact
+from fastslope._cpu.jit import inlined, jitable
 from fastslope._cpu.summarise import HUGE, LARGEST, accumulate, is_kept
-from fastslope.ops import isfinite
+from fastslope.ops import fma, isfinite
 
-SMALLEST_BLOCK, LARGEST_BLOCK = 64, 1024
-DOUBTS = 128  # blocks that may wait to be looked into
+NARROW, LARGEST_BLOCK = 48, 1024
+DOUBTS = 256  # blocks that may wait to be looked into
+_RAMP = np.arange(float(LARGEST_BLOCK))  # loading an index costs less than converting it
 
 
 class Suffix(NamedTuple):
@@ -40,8 +42,8 @@ class Terms(NamedTuple):
     z2: float
 
 
-FIELDS = len(Suffix._fields)
-SCRATCH = LARGEST_BLOCK + 1 + DOUBTS * FIELDS
+DOUBT = len(Suffix._fields) + 1  # a waiting block is the suffix before it, and its width
+SCRATCH = LARGEST_BLOCK + (DOUBTS + LARGEST_BLOCK // NARROW + 1) * DOUBT
 
 
 @jitable
@@ -65,19 +67,62 @@ def longest_stall(
         return size
     terms = Terms(np.float64(values[last]), ceiling, trimmed, score * score)
     suffix = Suffix(0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, sign * _first_scale(values, last, terms))
-    kept, doubts = scratch[: LARGEST_BLOCK + 1], scratch[LARGEST_BLOCK + 1 :]
-    waiting = 0
-    while suffix.length < size:
-        longer, comparable = _add_block(values[_next_block(size, suffix)], suffix, terms, kept)
-        if _stalls(longer, terms.z2):
-            best, waiting = int(longer.length), 0
-        elif not _falls_throughout(suffix, longer, comparable, terms):
-            for field in range(FIELDS):
-                doubts[waiting * FIELDS + field] = suffix[field]
-            waiting += 1
-        suffix = longer
-        if waiting == DOUBTS or suffix.length == size:
-            best, waiting = max(best, _settle(values, doubts, waiting, terms)), 0
+    kept, doubts = scratch[:LARGEST_BLOCK], scratch[LARGEST_BLOCK:]
+    length = waiting = 0
+    while length < size:
+        # The bound holds over wide blocks for a clear fall, and otherwise over about a root.
+        width = min(max(length // 4 & -32, 64), 512 if length < 2**19 else LARGEST_BLOCK)
+        end, length = size - length, min(length + width, size)
+        suffix, best, waiting = _advance(
+            values[size - length : end], suffix, terms, best, waiting, kept, doubts
+        )
+        if waiting >= DOUBTS or length == size:
+            best, waiting = _settle(values, terms, best, waiting, kept, doubts), 0
+    return best
+
+
+@inlined
+def _advance(
+    block: np.ndarray,
+    suffix: Suffix,
+    terms: Terms,
+    best: int,
+    waiting: int,
+    kept: np.ndarray,
+    doubts: np.ndarray,
+) -> tuple[Suffix, int, int]:
+    """Adds a block, which ends a stall that outdoes all doubts, or is a doubt, or is ruled out."""
+    longer, comparable = _add_block(block, suffix, terms, kept)
+    if _stalls(longer, terms.z2):
+        return longer, int(longer.length), 0
+    if comparable and _falls_throughout(suffix, longer, terms):
+        return longer, best, waiting
+    doubt = doubts[np.uintp(waiting * DOUBT) :]
+    for field in range(len(suffix)):
+        doubt[field] = suffix[field]
+    doubt[DOUBT - 1] = len(block)
+    return longer, best, waiting + 1
+
+
+@jitable
+def _settle(
+    values: np.ndarray, terms: Terms, best: int, waiting: int, kept: np.ndarray, doubts: np.ndarray
+) -> int:
+    """Looks into the doubts, longest first: a wide one in narrow blocks, a narrow one by value."""
+    while waiting:
+        waiting -= 1
+        s = doubts[waiting * DOUBT :]
+        suffix = Suffix(s[0], s[1], s[2], s[3], s[4], s[5], s[6], s[7])
+        end = len(values) - int(suffix.length)
+        start = end - int(s[DOUBT - 1])
+        if end - start <= 2 * NARROW:
+            _, found = _walk(values[start:end], suffix, terms)
+            if found:
+                return found
+        else:
+            for stop in range(end, start, -NARROW):
+                block = values[max(stop - NARROW, start) : stop]
+                suffix, best, waiting = _advance(block, suffix, terms, best, waiting, kept, doubts)
     return best
 
 
@@ -94,28 +139,16 @@ def _scale_for(difference: float) -> float:
     return math.ldexp(1.0, -max(math.frexp(min(abs(difference), LARGEST))[1], -1000))
 
 
-@jitable
-def _next_block(size: int, suffix: Suffix) -> slice:
-    """The bound holds for blocks up to about the root of the suffix's length."""
-    end = size - int(suffix.length)
-    width = min(max(int(math.sqrt(suffix.length)) & -64, SMALLEST_BLOCK), LARGEST_BLOCK)
-    return slice(max(end - width, 0), end)
-
-
-@jitable
+@inlined
 def _add_block(
     block: np.ndarray, suffix: Suffix, terms: Terms, kept: np.ndarray
 ) -> tuple[Suffix, bool]:
     """The longer suffix, and whether its sums are on the shorter one's scale."""
     length, n, st, stt, sd, std, sdd, scale = suffix
     if terms.trimmed:
-        used = np.uintp(0)
-        for i in range(len(block)):
-            value = block[i]
-            kept[used] = value
-            used += np.uintp(value <= terms.ceiling)
+        used = compact(block, -LARGEST, terms.ceiling, kept)
         first, m = n, float(used)
-        d, td, dd = _block_sums(kept[: np.intp(used)], terms.pivot, scale)
+        d, td, dd = _block_sums(kept[:used], terms.pivot, scale)
     else:
         first, m = length, float(len(block))
         d, td, dd = _block_sums(block, terms.pivot, scale)
@@ -124,19 +157,21 @@ def _add_block(
         return longer, longer.scale == scale
     middle = first + (m - 1) / 2
     stt += m * (middle * middle + (m * m - 1) / 12)
-    std += (first + m - 1) * d - td
+    std += first * d + td
     return Suffix(
         length + len(block), n + m, st + m * middle, stt, sd + d, std, sdd + dd, scale
     ), True
 
 
-@jitable
+@inlined
 def _block_sums(block: np.ndarray, pivot: float, scale: float) -> tuple[float, float, float]:
+    """Backwards, as the blocks go, or the processor would not fetch ahead."""
     sd = sid = sdd = 0.0
+    offset = -pivot * scale
     for i in range(len(block)):
-        d = (block[i] - pivot) * scale
+        d = fma(np.float64(block[np.uintp(len(block) - 1 - i)]), scale, offset)
         sd, sdd = accumulate(sd, d), accumulate(sdd, d * d)
-        sid = accumulate(sid, np.int32(i) * d)
+        sid = accumulate(sid, _RAMP[np.uintp(i)] * d)
     return sd, sid, sdd
 
 
@@ -163,43 +198,36 @@ def _walk(block: np.ndarray, suffix: Suffix, terms: Terms) -> tuple[Suffix, int]
     return suffix, int(best)
 
 
-@jitable
+@inlined
 def _centred(s: Suffix) -> tuple[float, float, float]:
     """n times each of C, Stt and Syy."""
     return s.n * s.td - s.t * s.d, s.n * s.tt - s.t * s.t, s.n * s.dd - s.d * s.d
 
 
-@jitable
+@inlined
 def _stalls(suffix: Suffix, z2: float) -> bool:
     c, stt, syy = _centred(suffix)
     falls = (c > 0) & (c * c * (suffix.n - 2 + z2) >= z2 * stt * syy)
     return (suffix.n >= 3) & (not falls)
 
 
-@jitable
-def _falls_throughout(shorter: Suffix, longer: Suffix, comparable: bool, terms: Terms) -> bool:
-    """By Cauchy-Schwarz, new values move C by at most sqrt(sum (t - mean t)² sum (d - mean d)²)."""
-    if shorter.n < 3 or not comparable:
+@inlined
+def _falls_throughout(shorter: Suffix, longer: Suffix, terms: Terms) -> bool:
+    """Whether every suffix between these two falls, by a lower bound on its C.
+
+    New values add sum (t - mean t)(d - mean d) to C. Each t - mean t is within `width` of `reach`,
+    and by Cauchy-Schwarz the terms d - mean d sum, in absolute value, to at most `size`.
+    """
+    if shorter.n < 3:
         return False
     added, per_value = longer.n - shorter.n, 1 / shorter.n
     mean = shorter.d * per_value
-    squares = longer.dd - shorter.dd - mean * (2 * (longer.d - shorter.d) - added * mean)
+    total = longer.d - shorter.d - added * mean
+    squares = longer.dd - shorter.dd - mean * (2 * total + added * mean)
+    size = math.sqrt(added * (squares + 1e-12 * longer.dd))
     reach = (longer.n if terms.trimmed else longer.length) - shorter.t * per_value
-    least = _centred(shorter)[0] * per_value - reach * math.sqrt(
-        added * (squares + 1e-12 * longer.dd)
-    )
+    width = longer.length - shorter.length + added * per_value * reach
+    least = _centred(shorter)[0] * per_value - reach * (size - total) / 2 - width * size
     _, stt, syy = _centred(longer)
     least *= longer.n
     return least > 0 and least * least * (shorter.n - 2 + terms.z2) >= terms.z2 * stt * syy
-
-
-@jitable
-def _settle(values: np.ndarray, doubts: np.ndarray, waiting: int, terms: Terms) -> int:
-    """The longest stalling suffix that ends in a waiting block, or 0."""
-    for at in range((waiting - 1) * FIELDS, -1, -FIELDS):
-        s = doubts[at:]
-        suffix = Suffix(s[0], s[1], s[2], s[3], s[4], s[5], s[6], s[7])
-        _, best = _walk(values[_next_block(len(values), suffix)], suffix, terms)
-        if best:
-            return best
-    return 0

@@ -7,7 +7,7 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
-from fastslope._cpu.jit import jitable
+from fastslope._cpu.jit import inlined, jitable
 from fastslope._line import (
     EMPTY,
     Line,
@@ -62,7 +62,7 @@ def _position(index: int, first_x: float, xs: Any) -> float:
     return xs[index]
 
 
-@jitable
+@inlined
 def _summarise_block(values: np.ndarray, first_x: float, ceiling: float, xs: Any) -> Line:
     anchor = 0
     while anchor < len(values) and not is_kept(values[anchor], ceiling):
@@ -90,7 +90,7 @@ def _summarise_block(values: np.ndarray, first_x: float, ceiling: float, xs: Any
                     line = merge(line, point(_position(i, first_x, xs), np.float64(values[i])))
             break
         line = from_sums(x0, y0, slope, Sums(n, sx, sxx, sr, sxr, srr))
-        if line.norm * line.norm >= 1e-4 * srr:
+        if line.norm * line.norm >= 1e-6 * srr:
             break  # otherwise the slope drowned the noise, and the next pass takes it out first
     return line
 
@@ -103,7 +103,7 @@ def count_finite(values: np.ndarray) -> int:
     return count
 
 
-@jitable
+@inlined
 def read_line(row: np.ndarray, at: int) -> Line:
     return Line(
         row[at], row[at + 1], row[at + 2], row[at + 3], row[at + 4],
@@ -111,7 +111,7 @@ def read_line(row: np.ndarray, at: int) -> Line:
     )  # fmt: skip
 
 
-@jitable
+@inlined
 def write_line(row: np.ndarray, at: int, line: Line) -> None:
     for field in range(len(line)):
         row[at + field] = line[field]

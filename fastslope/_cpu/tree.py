@@ -12,7 +12,7 @@ import math
 
 import numpy as np
 
-from fastslope._cpu.jit import jitable
+from fastslope._cpu.jit import inlined, jitable
 from fastslope._cpu.summarise import (
     LARGEST,
     count_finite,
@@ -24,7 +24,7 @@ from fastslope._cpu.summarise import (
 from fastslope._line import EMPTY, Line, merge, point
 from fastslope.ops import where
 
-LEAF = 32
+LEAF = 64
 # Columns of a node. TOP is the largest kept value, or NaN when the node is stale.
 KEPT, NEXT, TOP, NEXT_VALUE, FINITE, COLUMNS = 0, 9, 18, 19, 20, 21
 ROOT = 1
@@ -72,7 +72,7 @@ def finite_count(nodes: np.ndarray) -> int:
     return int(nodes[ROOT, FINITE])
 
 
-@jitable
+@inlined
 def _mark_stale(nodes: np.ndarray, capacity: int, seen: int, count: int) -> None:
     if not 0 <= count - seen < capacity:
         seen, count = 0, capacity
@@ -85,7 +85,7 @@ def _mark_stale(nodes: np.ndarray, capacity: int, seen: int, count: int) -> None
         seen += min(LEAF - slot % LEAF, capacity - slot)
 
 
-@jitable
+@inlined
 def _is_valid(nodes: np.ndarray, node: int, ceiling: float) -> bool:
     return nodes[node, TOP] <= ceiling < nodes[node, NEXT_VALUE]
 
@@ -107,7 +107,7 @@ def _repair(nodes: np.ndarray, ring: np.ndarray, count: int, ceiling: float) -> 
             node >>= 1
 
 
-@jitable
+@inlined
 def _join(node: np.ndarray, left: np.ndarray, right: np.ndarray) -> None:
     write_line(node, KEPT, merge(read_line(left, KEPT), read_line(right, KEPT)))
     node[TOP] = max(left[TOP], right[TOP])

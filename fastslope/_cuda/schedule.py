@@ -33,6 +33,8 @@ def schedule_program(threads: int) -> Program:
 class Schedule:
     """`memory` is everything, besides the rate, that a captured graph points to."""
 
+    waiting, room = (), 0  # no loss waits on the host
+
     def __init__(self, device: Gpu, policy: Policy, rate: Array) -> None:
         xp, self.device, self.policy = device.xp, device, policy
         stored = xp.asarray(np.array([policy], record_dtype(Policy)).view(np.uint8))
