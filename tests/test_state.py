@@ -1,0 +1,204 @@
+"""What holds for every stateful class, and for the files that they are saved in."""
+
+import copy
+import json
+import pickle
+import signal
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import fastslope as fs
+from fastslope._stateful import Stateful
+
+VERSION_1 = Path(__file__).parent / "fixtures" / "version1.state"
+
+
+def weights():
+    return np.linspace(-1, 1, 7, dtype=np.float32)
+
+
+def make_all():
+    adam = fs.AdamW({"a": weights(), "b": weights()}, 0.01, average=fs.EMA(0.9), clip_norm=1.0)
+    return {
+        "total": fs.RunningTrend(),
+        "window": fs.RunningTrend(20, quantile_discard=0.1),
+        "quantile": fs.RunningQuantile(0.3),
+        "scheduler": fs.PlateauScheduler(0.1, patience=90, warmup=5),
+        "detector": fs.DivergenceDetector(),
+        "adamw": adam,
+        "pilot": fs.Autopilot(adam, patience=120),
+        "sgd": fs.SGD(weights(), 0.01, momentum=0.9),
+        "adam": fs.Adam(weights(), 0.01),
+        "adagrad": fs.AdaGrad(weights(), 0.01),
+        "rmsprop": fs.RMSProp(weights(), 0.01),
+        "svrg": fs.SVRG(weights(), 0.01),
+        "ema": fs.EMA(0.9),
+        "polyak": fs.Polyak(warmup=3),
+        "swa": fs.SWA(every=7, window=3),
+    }
+
+
+def advance(objects, start, stop):
+    for step in range(start, stop):
+        loss, array = (step * 7919 % 101) / 101, weights() * np.float32(step % 5 - 1)
+        for item in objects.values():
+            if isinstance(item, fs.SVRG):
+                if step % 100 == 0:
+                    item.anchor(array)
+                item.step(array, weights())
+            elif isinstance(item, fs.Optimizer):
+                item.step({"a": array, "b": array} if item is objects.get("adamw") else array)
+            elif hasattr(item, "update"):
+                item.update(array)
+            else:
+                (item.push if hasattr(item, "push") else item.step)(loss)
+    return objects
+
+
+def states(objects):
+    return {name: item.state_dict() for name, item in objects.items()}
+
+
+@pytest.fixture(scope="module")
+def trained():
+    return advance(make_all(), 0, 300)
+
+
+def test_every_stateful_class_is_covered():
+    public = {getattr(fs, name) for name in fs.__all__} - {fs.Optimizer}
+    stateful = {item for item in public if isinstance(item, type) and issubclass(item, Stateful)}
+    assert stateful == {type(item) for item in make_all().values()}
+
+
+def through_a_file(objects, path):
+    fs.save(path, **objects)
+    fs.load(path, **(fresh := make_all()))
+    return fresh
+
+
+@pytest.mark.parametrize(
+    "clone",
+    [through_a_file, lambda o, _: copy.deepcopy(o), lambda o, _: pickle.loads(pickle.dumps(o))],
+)
+def test_a_resumed_run_is_bit_identical(trained, clone, tmp_path):
+    before = states(trained)
+    resumed = advance(clone(trained, tmp_path / "run"), 300, 450)
+    np.testing.assert_equal(states(resumed), states(advance(make_all(), 0, 450)))
+    np.testing.assert_equal(states(trained), before)
+    assert all(repr(item).startswith(f"{type(item).__name__}(") for item in resumed.values())
+
+
+def assert_close(found, expected):
+    if isinstance(expected, dict):
+        assert found.keys() == expected.keys()
+        found, expected = [found[key] for key in expected], list(expected.values())
+    if isinstance(expected, list | tuple):
+        for pair in zip(found, expected, strict=True):
+            assert_close(*pair)
+    elif isinstance(expected, float | np.ndarray):
+        np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-6)
+    else:
+        assert found == expected
+
+
+def test_format_version_1_opens_whole():
+    """The file is `advance(make_all(), 0, 300)` as first released. Never write it again."""
+    fs.load(VERSION_1, **(objects := make_all()))
+    assert_close(states(objects), fs.state._read(VERSION_1))
+    assert [event.step for event in objects["scheduler"].extend([1.0] * 300)] == [400]
+    assert advance(objects, 300, 310)["sgd"].steps == 310
+
+
+def test_damaged_files_are_refused_or_read_rightly(trained, tmp_path, rng):
+    path = tmp_path / "run"
+    fs.save(path, **trained)
+    whole, fresh, refused = path.read_bytes(), states(make_all()), 0
+    for trial, at in enumerate(rng.integers(len(whole), size=120)):
+        flipped = whole[:at] + bytes([whole[at] ^ 1 << trial % 8]) + whole[at + 1 :]
+        path.write_bytes(flipped if trial % 4 else whole[:at])
+        objects, expected = make_all(), states(trained)
+        try:
+            fs.load(path, **objects)
+        except ValueError as error:
+            assert "truncated or damaged" in str(error)
+            expected, refused = fresh, refused + 1
+        np.testing.assert_equal(states(objects), expected)
+    assert refused > 80
+
+
+def leaves(tree):
+    for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
+        yield tree, key
+        if isinstance(value, dict | list):
+            yield from leaves(value)
+
+
+@pytest.mark.parametrize("name", make_all())
+def test_a_state_with_any_field_spoilt_is_refused_whole_or_is_usable(trained, name):
+    state = trained[name].state_dict()
+    for holder, key in list(leaves(state)):
+        original = holder[key]
+        for spoilt in ("text", -(2**62), np.zeros(3)):
+            holder[key] = spoilt
+            item = make_all()[name]
+            before = item.state_dict()
+            try:
+                item.load_state_dict(state)
+            except ValueError:
+                np.testing.assert_equal(item.state_dict(), before)
+            else:
+                # A new average takes any layout, and only then finds that the weights differ.
+                if key not in ("container", "keys", "structure"):
+                    advance({name: item}, 0, 3)
+        holder[key] = original
+
+
+def test_foreign_files(tmp_path):
+    running = fs.RunningTrend()
+    np.savez(tmp_path / "arrays.npz", running=np.ones(3))
+    (tmp_path / "pickle").write_bytes(pickle.dumps(running))
+    for name in ("arrays.npz", "pickle"):
+        with pytest.raises(ValueError, match="not a fastslope state file"):
+            fs.load(tmp_path / name, running=running)
+    with zipfile.ZipFile(tmp_path / "later", "w") as archive:
+        archive.writestr("fastslope.json", json.dumps({"format": 2, "objects": {}}))
+    with pytest.raises(ValueError, match="format version 2"):
+        fs.load(tmp_path / "later", running=running)
+
+
+@pytest.mark.parametrize(
+    ("second", "cause"),
+    [
+        ({"missing": fs.RunningTrend()}, "no object named 'missing'"),
+        ({"quantile": fs.RunningTrend()}, "of a RunningQuantile, not of a RunningTrend"),
+        ({"window": fs.RunningTrend(21)}, "window=20"),
+    ],
+)
+def test_load_is_all_or_nothing(trained, tmp_path, second, cause):
+    fs.save(tmp_path / "run", **trained)
+    total = fs.RunningTrend()
+    with pytest.raises(ValueError, match=cause):
+        fs.load(tmp_path / "run", total=total, **second)
+    assert total.trend().n == 0
+
+
+KILLED_WHILE_WRITING = """
+import os, signal, sys, numpy, fastslope
+numpy.lib.format.write_array = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
+fastslope.save(sys.argv[1], total=fastslope.RunningTrend())
+"""
+
+
+@pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="needs SIGKILL")
+def test_a_killed_save_leaves_the_earlier_file(trained, tmp_path):
+    path = tmp_path / "run"
+    fs.save(path, total=trained["total"])
+    earlier = path.read_bytes()
+    killed = subprocess.run([sys.executable, "-c", KILLED_WHILE_WRITING, path])
+    assert killed.returncode == -signal.SIGKILL
+    assert path.read_bytes() == earlier
