@@ -1,5 +1,6 @@
 """Where a few losses lie and how widely, in terms that no spike can move."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,11 +16,20 @@ def median(values: Iterable[float]) -> float:
 
 
 def level_and_spread(values: Iterable[float]) -> tuple[float, float]:
-    """The median, and the distance from the 10% quantile to the 90% one."""
+    """The median, and the distance from the 10% quantile to the 90% one, or the rounding."""
     ordered = sorted(values)
     last = len(ordered) - 1
     tail = (last + 5) // 10
-    return ordered[last // 2], ordered[last - tail] - ordered[tail]
+    level, spread = ordered[last // 2], ordered[last - tail] - ordered[tail]
+    if spread < 1e-6 * abs(level):
+        spread = max(spread, rounding(ordered[0], level, ordered[last]))
+    return level, spread
+
+
+def rounding(*values: float) -> float:
+    """How far rounding errors alone may move losses like these."""
+    single = all(math.ldexp(math.frexp(value)[0], 24).is_integer() for value in values)
+    return abs(values[0]) * (2.0**-20 if single else 2.0**-42)
 
 
 def saved_floats(name: str, array: Any, most: int) -> list[float]:

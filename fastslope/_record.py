@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from fastslope import _checks
-from fastslope._levels import level_and_spread, median, saved_floats
+from fastslope._levels import level_and_spread, median, rounding, saved_floats
 from fastslope._readback import CAPACITY
 from fastslope._stateful import State
 
 _OPENING = 128  # the steps after which a start is first judged
 _BLOCKS = 32  # how many are remembered
+_HEAD = 8
 _MARKS = ("first", "peak", "early", "best")
 _SERIES = ("block", "earlier", "levels", "spreads")
 
@@ -65,17 +66,28 @@ class Record:
     def crept_up(self) -> bool:
         return self.count >= 8 and not self.near_best(len(self.levels) // 4)
 
-    def blew_up(self) -> bool:
-        """Whether the opening has just ended, with wild losses that are all worse than the first.
+    def above_start(self) -> bool:
+        """By more than a lucky first loss can explain."""
+        return self.count >= 8 and min(self.levels[-4:]) - self.first > 3 * max(self.spreads[-4:])
 
-        A calm climb is how some objectives settle, and is left to the detector.
+    def began_well(self) -> bool:
+        """Whether the unfinished block's first losses were as low as those before them."""
+        head = self.block[:_HEAD]
+        return len(self.block) > _HEAD and median(head) <= self.levels[-1] + self.spreads[-1] / 2
+
+    def blew_up(self) -> bool:
+        """Whether the opening has just ended, with losses that are all worse than the first.
+
+        A calm, gradual climb is how some objectives settle, and is left to the detector.
         """
         if not self.from_start or self.count != math.ceil(_OPENING / self.size):
             return False
         later = sorted(self.earlier[_OPENING // 8 :])
         lowest, low, level = later[0], later[len(later) // 10], later[len(later) // 2]
         wild = max(self.earlier) - level > (level - self.first) / 3
-        return wild and lowest - self.first > low - lowest
+        abrupt = median(self.earlier[1:4]) >= lowest
+        margin = max(low - lowest, 4 * rounding(self.first, lowest, level))
+        return (wild or abrupt) and lowest - self.first > margin
 
     def was_thrown(self) -> bool:
         """Whether the first steps threw the loss up by far more than it has fallen since.
@@ -97,10 +109,10 @@ class Record:
         `suspect` for having failed already.
         """
         before, after = self.levels[-2 * self.trial : -self.trial], self.levels[-self.trial :]
-        if len(before) < self.trial:
+        if len(before) < self.trial or self.size < CAPACITY:
             return 0.0
         spread = median(self.spreads[-self.trial :])
-        noise = max(0.4 * spread, 4 * _scatter(after)) / math.sqrt(self.trial)  # 3 standard errors
+        noise = max(0.4 * spread, 6 * _scatter(after)) / math.sqrt(self.trial)  # 3 standard errors
         gain, fall = _mean(before) - _mean(after), self.first - _mean(after)
         moved = fall > 0.75 * spread
         if suspect and moved:

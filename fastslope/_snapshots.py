@@ -87,8 +87,9 @@ class Snapshots:
 
     def review(self, record: Record) -> None:
         """Runs after each block. That block proves the candidate taken just before it."""
+        longest = (record.trial + 1) // 2
         # With one slot free, a capture displaces the last good snapshot, so captures are rare.
-        interval = min(2 ** (record.count.bit_length() - 1), 8) if self.pinned else 2
+        interval = min(2 ** (record.count.bit_length() - 1), 8 if self.pinned else longest)
         if not self.pending and record.count % interval:
             return
         beats_start = self.advanced or not self.pinned or record.levels[-1] <= record.first
@@ -98,6 +99,11 @@ class Snapshots:
             self.trust()
         else:
             self.propose()
+
+    def review_early(self, record: Record) -> None:
+        """Runs on a failure. A shorter proof must do if the alternative is to start over."""
+        if self.pending and self.at_origin and self.advanced and record.began_well():
+            self.trust()
 
     def propose(self) -> None:
         if self.pinned:

@@ -23,6 +23,19 @@ class _PlateauTest(PlateauScheduler):
     def poll(self) -> list[Event]:
         return [self._event(plateau) for plateau in self._schedule.collect()]
 
+    def room(self) -> int:
+        """How many losses can come before a test is due."""
+        return self._schedule.room - len(self._schedule.waiting)
+
+    def take_untested(self, losses: list[float]) -> None:
+        self._schedule.waiting += losses
+
+
+class _SparseTest(_PlateauTest):
+    """With the default patience, testing more often would only cost time."""
+
+    _tests_per_window = 50
+
 
 class Stages:
     def __init__(self, options: Mapping[str, Any]) -> None:
@@ -43,6 +56,7 @@ class Stages:
         }
         # Training steps, whatever drives the schedule.
         self.horizon = self.patience if self.monitor == "loss" else _PATIENCE["loss"]
+        self.test_type = _SparseTest if patience is None else _PlateauTest
         self.start_over(0)
         self.options.update({name: self.test._options[name] for name in _TEST_OPTIONS})
 
@@ -63,7 +77,7 @@ class Stages:
             patience = max(longer, _LEAST_PATIENCE)
         options = {name: self.options[name] for name in _TEST_OPTIONS}
         warmup = max(self.warmup - seen, 0)
-        self.test = _PlateauTest(1.0, patience=patience, warmup=warmup, **options)
+        self.test = self.test_type(1.0, patience=patience, warmup=warmup, **options)
 
     def at_floor(self, lr: float) -> bool:
         return self.floor is not None and lr <= self.floor * (1 + 1e-9)
@@ -88,6 +102,6 @@ def saved_stages(state: Mapping[str, Any]) -> Stages:
     if state["floor"] is not None:
         stages.floor = _checks.real("state's floor", state["floor"], 0)
     patience = _checks.integer("state's patience", state["test"]["patience"], 3, stages.patience)
-    stages.test = _PlateauTest(1.0, patience=patience)
+    stages.test = stages.test_type(1.0, patience=patience)
     stages.test.load_state_dict(state["test"])
     return stages

@@ -27,6 +27,7 @@ _MOST_RESTARTS = 4  # of a run that was not diverging
 _EARLY = 3  # patiences, within which starting over is affordable
 _CALM = 256  # the fewest steps that end a series of failures
 _LARGEST_CUT = 10.0
+_LOWEST = -math.inf
 _COUNTS = ("steps", "validations", "began", "failures", "restarts", "verdict_block")
 
 
@@ -55,7 +56,7 @@ class Autopilot(Stateful):
     >>> pilot = Autopilot(optimizer)
     >>> for _ in range(100):
     ...     loss = x[0] ** 2 / 2
-    ...     optimizer.step(x.copy())
+    ...     applied = optimizer.step(x.copy())
     ...     event = pilot.step(loss)
     >>> [event.kind for event in pilot.events], round(optimizer.lr, 3), bool(loss < 1e-9)
     (['rollback'], 0.3, True)
@@ -111,6 +112,8 @@ class Autopilot(Stateful):
         self._began = 0  # the step at which the weights last were the starting ones
         self._verdict_block = 0  # the block at whose end an early drop is judged
         self._best_validation = math.inf
+        self._calm: list[float] = []
+        self._room, self._bar = 0, math.inf
         self.events: list[Event] = []
         self.done = False
 
@@ -121,10 +124,21 @@ class Autopilot(Stateful):
 
     def step(self, loss: Any) -> Event | None:
         """Takes the training loss. Losses on a GPU are read, and acted on, 32 at a time."""
-        if type(loss) in HOST_SCALARS and self._ranks is None and not self._waiting.count:
-            return None if self.done else self._take(float(loss))
+        if type(loss) is float:
+            calm = self._calm
+            if _LOWEST < loss <= self._bar and len(calm) < self._room:
+                calm.append(loss)
+                return None
+        elif type(loss) in HOST_SCALARS:
+            return Autopilot.step(self, float(loss))
         if self.done:
             return None
+        self._catch_up()
+        if type(loss) is float and self._ranks is None and not self._waiting.count:
+            event = self._take(loss)
+            if event is None and self._sign > 0:
+                self._make_room()
+            return event
         record, waiting = self._record, self._waiting
         # Snapshots are taken at the end of a block, so nothing may be unread by then.
         if waiting.push(loss) and waiting.count + len(record.block) < record.size:
@@ -134,6 +148,7 @@ class Autopilot(Stateful):
 
     def poll(self) -> list[Event]:
         """Acts now on losses that are waiting on a GPU, and returns the events that follow."""
+        self._catch_up()
         losses, known = self._waiting.values(), len(self.events)
         self._waiting.replace([])
         if self._ranks is not None:
@@ -169,6 +184,22 @@ class Autopilot(Stateful):
         plateau = self._stages.test.step(loss)
         return plateau and self._on_plateau(plateau.trend)
 
+    def _make_room(self) -> None:
+        """Until a part has something to do, losses under the bar need only be collected."""
+        record, detector = self._record, self._detector
+        limit = self._stages.test.room() if self._on_loss else record.size
+        self._room = min(record.size - len(record.block) - 1, detector._room(), limit)
+        self._bar = detector._bar
+
+    def _catch_up(self) -> None:
+        calm, self._calm, self._room = self._calm, [], 0
+        if calm:
+            self._steps += len(calm)
+            self._record.block += calm
+            self._detector._take_calm(calm)
+            if self._on_loss:
+                self._stages.test.take_untested(calm)
+
     def _take(self, loss: float) -> Event | None:
         self._steps += 1
         badness, record = loss * self._sign, self._record
@@ -200,7 +231,7 @@ class Autopilot(Stateful):
         if snapshots.pinned and record.blew_up():
             snapshots.start_over()
             return self._fail("the loss has been worse than at the start ever since")
-        if self._may_restart() and record.was_thrown():
+        if snapshots.pinned and record.was_thrown() and self._may_restart():
             cause = f"the first steps threw the loss to {record.peak * self._sign:.4g}"
             return self._restart(cause, self.lr / _LARGEST_CUT)
         if record.count * record.size >= max(stages.horizon, _CALM):
@@ -224,9 +255,10 @@ class Autopilot(Stateful):
         early = self._may_restart() and not stages.drops
         subject = "loss" if self._on_loss else "validation loss"
         cause = f"the {subject} has not improved over its last {stages.test.patience:,} values"
-        crept_up = self._on_loss and record.crept_up()
+        best = record.first if self._snapshots.pinned and record.above_start() else record.best
+        crept_up = self._on_loss and (best < record.best or record.crept_up())
         if crept_up:
-            cause += f" and has crept away from its best, {record.best * self._sign:.4g}"
+            cause += f" and has crept away from its best, {best * self._sign:.4g}"
         lr, stop = stages.drop(self.lr, self._seen())
         self._verdict_block = 0
         if stop:
@@ -243,6 +275,7 @@ class Autopilot(Stateful):
     def _fail(self, cause: str) -> Event:
         """One mishap in a healthy run halves the rate. Each further one cuts it harder."""
         self._failures += 1
+        self._snapshots.review_early(self._record)
         if self._failures > _MOST_FAILURES:
             cause += f", and {_MOST_FAILURES} rollbacks to ever lower rates have not helped"
         elif self._stages.at_floor(self.lr):
@@ -306,6 +339,7 @@ class Autopilot(Stateful):
         self._sign = -1.0 if self._on_loss and stages.options["mode"] == "max" else 1.0
 
     def _state(self) -> State:
+        self._catch_up()
         return {
             **{name: getattr(self, f"_{name}") for name in _COUNTS},
             "lr": self.lr,
@@ -331,6 +365,8 @@ class Autopilot(Stateful):
             "done": _checks.flag("state's done", state["done"]),
             "_best_validation": _checks.number("state's best", state["best_validation"]),
             "events": [Event(**{**e, "trend": Trend(**e["trend"])}) for e in state["events"]],
+            "_calm": [],
+            "_room": 0,
             "_detector": detector,
             "_record": record,
         }

@@ -91,6 +91,14 @@ class DivergenceDetector(Stateful):
         alarms = np.fromiter(map(self.step, map(float, device.to_host(array))), bool, len(array))
         return np.flatnonzero(alarms & ~np.append(before, alarms[:-1])).tolist()
 
+    def _room(self) -> int:
+        """How many losses under the bar need nothing but `_take_calm`."""
+        return 0 if self._rise or self._plain is not None else self._left - 1
+
+    def _take_calm(self, losses: list[float]) -> None:
+        self._calm += losses
+        self._left -= len(losses)
+
     def _forget_rise(self) -> None:
         """Keeps the bar, as the run has been put back to before the rise."""
         self._rise, self._lasting = [], False
@@ -121,10 +129,15 @@ class DivergenceDetector(Stateful):
             self._first, self._count = calm[0], _FEWEST
         count = self._count - self._left
         del calm[: -min(max(count // 2, _FEWEST), window)]
+        latter = sorted(calm[-(window // 2) :])
+        recent, recent_spread = level_and_spread(latter)
+        if count >= 4 * window:  # from here on halves leave whole, and sorted ones merge quickly
+            calm[-len(latter) :] = latter
         middle, spread = level_and_spread(calm)
+        # When the loss falls, the older half of the window raises both level and spread.
+        level = middle - 2 * max(middle - recent, 0)
+        spread = min(spread, 1.75 * recent_spread)
         spread *= 1 + _FEWEST / len(calm)  # a few losses understate it
-        # The median lags behind a falling loss.
-        level = middle - 2 * max(middle - median(calm[-(window // 3) :]), 0)
         self._highest = max(self._highest, middle)
         fall = self._highest - middle
         # Once the noise has died out, rounding errors would look like a rise.
@@ -132,7 +145,7 @@ class DivergenceDetector(Stateful):
         margin = self._spreads * spread
         if 2 * count >= window:
             self._ceiling = min(self._ceiling, middle + 3 * margin)
-        self._bar = min(self._ceiling, level + margin, self._first + 15 * margin)
+        self._bar = min(self._ceiling, level + margin, self._first + 50 * margin)
         self._steep = self._bar + max(3 * margin, fall / 4)
         self._left = min(max(count // 8, 4), window // 2)
         self._count = count + self._left

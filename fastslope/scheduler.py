@@ -61,6 +61,8 @@ class PlateauScheduler(Stateful):
     [('drop', 5), ('drop', 10), ('drop', 15), ('stop', 20)]
     """
 
+    _tests_per_window = TESTS_PER_WINDOW
+
     def __init__(
         self,
         lr: float,
@@ -201,7 +203,7 @@ class PlateauScheduler(Stateful):
         patience = options["patience"]
         policy = Policy(
             patience=patience,
-            interval=max(patience // TESTS_PER_WINDOW, 1),
+            interval=max(patience // self._tests_per_window, 1),
             quantile=1 - options["quantile_discard"],
             score=NormalDist().inv_cdf(options["probability"]),
             least_fall=options["min_improvement"] / patience,

@@ -1,0 +1,144 @@
+import copy
+import math
+import pickle
+import subprocess
+import sys
+import types
+
+import numpy as np
+import pytest
+
+import fastslope as fs
+from tests.flights import Regression, Trainer, kinds
+
+
+def through_a_file(run, path):
+    fs.save(path, optimizer=run.optimizer, pilot=run.pilot)
+    fresh = Regression(1.0)
+    fs.load(path, optimizer=fresh.optimizer, pilot=fresh.pilot)
+    return fresh
+
+
+@pytest.mark.parametrize(
+    "resume",
+    [
+        through_a_file,
+        lambda run, _: pickle.loads(pickle.dumps(run)),
+        lambda run, _: copy.deepcopy(run),
+    ],
+    ids=["file", "pickle", "deepcopy"],
+)
+def test_a_resumed_run_is_bit_identical(tmp_path, resume):
+    whole, resumed = Regression(30.0, patience=300), Regression(30.0, patience=300)
+    for t in range(10_000):
+        poison = math.nan if t in (0, 1400) else 1.0
+        event = whole.step(t, poison)
+        assert resumed.step(t, poison) == event
+        if event or t % 37 == 0:
+            resumed = resume(resumed, tmp_path / "run.zip")
+        if whole.pilot.done:
+            break
+    assert resumed.pilot.done
+    assert resumed.pilot.events == whole.pilot.events
+    assert resumed.fingerprint() == whole.fingerprint()
+    reasons = " ".join(event.reason for event in whole.pilot.events)
+    assert all(part in reasons for part in ("is nan", "levelled off", "last good", "starting"))
+
+
+@pytest.mark.parametrize("options", [{}, {"patience": 8}, {"monitor": "validation"}])
+def test_saving_at_every_step_changes_nothing(device, rng, options):
+    losses = rng.normal(size=400) + np.repeat([9, 0, 0, 0, 0, 40, 0, 0], 50)
+    losses[[20, 380]] = math.nan
+    whole, resumed = Trainer(**options), Trainer(**options)
+    for t, loss in enumerate(device.put(losses)):
+        fresh = Trainer()
+        fresh.pilot.load_state_dict(resumed.pilot.state_dict())
+        fresh.age, resumed = resumed.age, fresh
+        for trainer in (whole, resumed):
+            trainer.run([loss])
+            if "monitor" in options and t % 5 == 4:
+                trainer.pilot.validate(losses[t])
+        assert resumed.age == whole.age
+    assert resumed.pilot.events == whole.pilot.events
+    assert "rollback" in kinds(whole.pilot)
+
+
+def reloaded(saved, path):
+    """What `restore` receives after `saved` has been through a file."""
+    got = []
+    pilots = [
+        fs.Autopilot(types.SimpleNamespace(lr=1.0), save=save, restore=got.append)
+        for save in (lambda: saved, dict)
+    ]
+    fs.save(path, pilot=pilots[0])
+    fs.load(path, pilot=pilots[1])
+    pilots[1].step(math.nan)
+    return got[0]
+
+
+def test_a_callbacks_state_keeps_its_types_in_a_file(tmp_path):
+    saved = {0: (np.ones(2, np.float32), [np.int8(3), None]), "$array": np.float64(1), "s": "x"}
+    assert repr(reloaded(saved, tmp_path / "pilot.zip")) == repr(saved)
+    with pytest.raises(TypeError, match=r"save\(\) returned a set"):
+        reloaded({1}, tmp_path / "pilot.zip")
+
+
+def test_a_torch_state_dict_goes_through_a_file(tmp_path):
+    torch = pytest.importorskip("torch")
+    saved = torch.nn.BatchNorm1d(3).state_dict()
+    torch.testing.assert_close(reloaded(saved, tmp_path / "pilot.zip"), saved, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("path", "value"),
+    [
+        (["steps"], -1),
+        (["waiting"], np.zeros(99)),
+        (["record", "levels"], np.zeros(1)),
+        (["schedule", "patience"], 1),
+        (["detector", "calm"], "text"),
+        (["snapshots", "good"], 2),
+        (["snapshots", "slots"], [None, None]),
+        (["events"], [{}]),
+    ],
+)
+def test_damaged_state_is_refused_and_changes_nothing(path, value):
+    state = Trainer(lr=5.0).run([1.0] * 200).pilot.state_dict()
+    (state[path[0]] if path[1:] else state)[path[-1]] = value
+    pilot = Trainer().run([2.0] * 70).pilot
+    before = pilot.state_dict()
+    with pytest.raises(ValueError, match=r"state|patience"):
+        pilot.load_state_dict(state)
+    np.testing.assert_equal(pilot.state_dict(), before)
+
+
+def test_snapshots_of_other_weights_are_refused():
+    small, large = (fs.Autopilot(fs.SGD(np.zeros(size), lr=1.0)) for size in (2, 3))
+    with pytest.raises(ValueError, match="shape"):
+        large.load_state_dict(small.state_dict())
+
+
+KILLED = """
+import os, sys
+import numpy as np
+import fastslope as fs
+from tests.flights import Trainer
+
+write = np.lib.format.write_array
+def write_and_die(*args, **options):
+    write(*args, **options)
+    os._exit(9)
+
+np.lib.format.write_array = write_and_die
+fs.save(sys.argv[1], pilot=Trainer().run([1.0] * 50).pilot)
+"""
+
+
+def test_a_process_killed_while_saving_leaves_the_earlier_file(tmp_path, pytestconfig):
+    path = tmp_path / "pilot.zip"
+    fs.save(path, pilot=Trainer().run([math.nan]).pilot)
+    killed = subprocess.run([sys.executable, "-c", KILLED, path], cwd=pytestconfig.rootpath)
+    assert killed.returncode == 9
+    pilot = Trainer().pilot
+    fs.load(path, pilot=pilot)
+    assert kinds(pilot) == ["rollback"]
