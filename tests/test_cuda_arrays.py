@@ -109,7 +109,7 @@ def test_a_foreign_array_is_kept_until_the_device_has_finished_with_it(monkeypat
 
 def test_missing_cupy_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
-    with pytest.raises(ImportError, match=r"needs CuPy.*fastslope\[cuda12\]"):
+    with pytest.raises(ImportError, match=r"needs CuPy.*cuda12"):
         device_named("cuda")
     with pytest.raises(ImportError, match="grad is on a GPU, which needs CuPy"):
         view("grad", SimpleNamespace(__cuda_array_interface__={}))

@@ -307,6 +307,20 @@ def test_long_windows_do_not_drift(cuda, name):
         oracle.assert_trend(oracle.on_host(trends, cuda, end - 1), exact)
 
 
+def test_a_far_value_leaves_a_few_close_ones(cuda):
+    window = 700_001
+    y = np.full(window + 8, np.nan)
+    y[0], y[window - 4 : window] = 5.0, [1.0, 2.5, 1.5, 0.7]
+    last = oracle.on_host(fs.rolling_fit(cuda.put(y), window), cuda, window + 3)
+    assert last.stderr == pytest.approx(oracle.fit([1.0, 2.5, 1.5, 0.7]).stderr, rel=1e-9)
+
+
+def test_both_zeros_tie_at_the_cutoff(cuda):
+    y = [-0.0, 0.0, -1.0, -0.0, 5.0, 0.0, -0.0]
+    last = oracle.on_host(fs.rolling_fit(cuda.put(y), 7, quantile_discard=0.7), cuda, -1)
+    oracle.assert_trend(last, oracle.fit(y, 0.7))
+
+
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_subnormal_float32_is_not_flushed(cuda, rng, name):
     y = (1e-41 * rng.normal(size=50)).astype(np.float32)

@@ -2,8 +2,8 @@
 
 The loss, the decisions and the learning rate stay on the GPU. The host looks once an epoch.
 
-    pip install "fastslope[cuda13,examples]"
-    python train_digits_cupy.py
+    pip install ".[cuda13,examples]"
+    python docs/examples/train_digits_cupy.py
 """
 
 import cupy as cp
@@ -48,7 +48,7 @@ def main():
         "b2": cp.zeros(10, cp.float32),
     }
 
-    scheduler = fs.PlateauScheduler(0.01, patience=300, min_improvement=0.05, device="cuda")
+    scheduler = fs.PlateauScheduler(0.01, patience=150, min_improvement=0.05, device="cuda")
     average = fs.EMA(0.99)
     optimizer = fs.AdamW(weights, scheduler.lr, weight_decay=0.1, clip_norm=1.0, average=average)
     while not scheduler.done:

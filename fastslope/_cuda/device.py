@@ -115,7 +115,7 @@ def _cupy(needed_by: str) -> Any:
         import cupy
     except ImportError as error:
         raise ImportError(
-            f"{needed_by} needs CuPy: pip install 'fastslope[cuda12]' or 'fastslope[cuda13]', "
+            f"{needed_by} needs CuPy: install fastslope's extra cuda12 or cuda13, "
             f"whichever matches your driver ({error})"
         ) from error
     return cupy
