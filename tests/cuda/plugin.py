@@ -100,7 +100,11 @@ def _cuda_as_marked(request):
     if request.node.get_closest_marker("emulated"):
         if emulator.missing():
             pytest.skip(emulator.missing())
-        request.getfixturevalue("monkeypatch").setitem(sys.modules, "cupy", fake_cupy)
+        monkeypatch = request.getfixturevalue("monkeypatch")
+        # The real CuPy has lazy modules, which would finish importing against the stand-in.
+        for name in [name for name in sys.modules if name.startswith(("cupy.", "cupyx"))]:
+            monkeypatch.delitem(sys.modules, name)
+        monkeypatch.setitem(sys.modules, "cupy", fake_cupy)
         fake_cupy.history.clear()
 
 
