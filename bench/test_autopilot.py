@@ -83,4 +83,4 @@ def test_snapshots(race, kind):
     )
     steps = optimizer.steps
     assert pilot.step(np.nan).kind == "rollback"
-    assert optimizer.steps >= steps - 288
+    assert optimizer.steps >= steps - 2 * 256

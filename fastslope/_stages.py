@@ -12,6 +12,7 @@ from fastslope.scheduler import PlateauScheduler
 
 _PATIENCE = {"loss": 2000, "validation": 10}
 _LEAST_PATIENCE = 250
+_LEAST_BY_BLOCK = 400  # a patience from which a test at each step would only cost time
 _TEST_OPTIONS = ("probability", "quantile_discard", "min_improvement", "mode")
 
 
@@ -19,22 +20,15 @@ class _PlateauTest(PlateauScheduler):
     """Logs nothing, as Autopilot may make something else of a plateau."""
 
     _kind = "PlateauScheduler"
+    _tests_per_window = MAX_WINDOW  # every call tests
 
     def poll(self) -> list[Event]:
         return [self._event(plateau) for plateau in self._schedule.collect()]
 
-    def room(self) -> int:
-        """How many losses can come before a test is due."""
-        return self._schedule.room - len(self._schedule.waiting)
-
-    def take_untested(self, losses: list[float]) -> None:
-        self._schedule.waiting += losses
-
-
-class _SparseTest(_PlateauTest):
-    """With the default patience, testing more often would only cost time."""
-
-    _tests_per_window = 50
+    def step_block(self, losses: list[float]) -> Event | None:
+        """Tests once, after the last."""
+        self._schedule.waiting += losses[:-1]
+        return self.poll()[0] if self._schedule.step(losses[-1]) else None
 
 
 class Stages:
@@ -56,7 +50,7 @@ class Stages:
         }
         # Training steps, whatever drives the schedule.
         self.horizon = self.patience if self.monitor == "loss" else _PATIENCE["loss"]
-        self.test_type = _SparseTest if patience is None else _PlateauTest
+        self.by_block = self.monitor == "loss" and self.patience >= _LEAST_BY_BLOCK
         self.start_over(0)
         self.options.update({name: self.test._options[name] for name in _TEST_OPTIONS})
 
@@ -77,7 +71,7 @@ class Stages:
             patience = max(longer, _LEAST_PATIENCE)
         options = {name: self.options[name] for name in _TEST_OPTIONS}
         warmup = max(self.warmup - seen, 0)
-        self.test = self.test_type(1.0, patience=patience, warmup=warmup, **options)
+        self.test = _PlateauTest(1.0, patience=patience, warmup=warmup, **options)
 
     def at_floor(self, lr: float) -> bool:
         return self.floor is not None and lr <= self.floor * (1 + 1e-9)
@@ -102,6 +96,6 @@ def saved_stages(state: Mapping[str, Any]) -> Stages:
     if state["floor"] is not None:
         stages.floor = _checks.real("state's floor", state["floor"], 0)
     patience = _checks.integer("state's patience", state["test"]["patience"], 3, stages.patience)
-    stages.test = stages.test_type(1.0, patience=patience)
+    stages.test = _PlateauTest(1.0, patience=patience)
     stages.test.load_state_dict(state["test"])
     return stages

@@ -136,7 +136,7 @@ class Autopilot(Stateful):
         self._catch_up()
         if type(loss) is float and self._ranks is None and not self._waiting.count:
             event = self._take(loss)
-            if event is None and self._sign > 0:
+            if event is None and self._collects:
                 self._make_room()
             return event
         record, waiting = self._record, self._waiting
@@ -187,8 +187,7 @@ class Autopilot(Stateful):
     def _make_room(self) -> None:
         """Until a part has something to do, losses under the bar need only be collected."""
         record, detector = self._record, self._detector
-        limit = self._stages.test.room() if self._on_loss else record.size
-        self._room = min(record.size - len(record.block) - 1, detector._room(), limit)
+        self._room = min(record.size - len(record.block) - 1, detector._room())
         self._bar = detector._bar
 
     def _catch_up(self) -> None:
@@ -197,8 +196,6 @@ class Autopilot(Stateful):
             self._steps += len(calm)
             self._record.block += calm
             self._detector._take_calm(calm)
-            if self._on_loss:
-                self._stages.test.take_untested(calm)
 
     def _take(self, loss: float) -> Event | None:
         self._steps += 1
@@ -206,11 +203,15 @@ class Autopilot(Stateful):
         record.block.append(badness)
         if self._detector.step(badness) and (event := self._on_alarm(loss)):
             return event
-        if len(record.block) == record.size and (event := self._on_block()):
-            return event
-        if self._on_loss and (plateau := self._stages.test.step(loss)):
-            return self._on_plateau(plateau.trend)
-        return None
+        block, stages, plateau = record.block, self._stages, None
+        if len(block) == record.size:
+            if event := self._on_block():
+                return event
+            if stages.by_block:
+                plateau = stages.test.step_block(block if self._sign > 0 else [-x for x in block])
+        if self._on_loss and not stages.by_block:
+            plateau = stages.test.step(loss)
+        return plateau and self._on_plateau(plateau.trend)
 
     def _on_alarm(self, loss: float) -> Event | None:
         if not math.isfinite(loss):
@@ -337,6 +338,7 @@ class Autopilot(Stateful):
     def _use(self, stages: Stages) -> None:
         self._stages, self._on_loss = stages, stages.monitor == "loss"
         self._sign = -1.0 if self._on_loss and stages.options["mode"] == "max" else 1.0
+        self._collects = self._sign > 0 and (stages.by_block or not self._on_loss)
 
     def _state(self) -> State:
         self._catch_up()

@@ -91,7 +91,7 @@ def test_r6_ranks_roll_back_together():
     assert [(event.kind, event.step) for event in first] == [("rollback", 101)]
 
 
-def test_with_a_patience_the_schedule_is_the_plateau_schedulers(rng):
+def test_with_a_short_patience_the_schedule_is_the_plateau_schedulers(rng):
     losses = rng.normal(size=5000)
     options = {"patience": 300, "factor": 0.5, "min_lr": 0.1, "warmup": 77, "probability": 0.6}
     ours = Trainer(**options).run(losses).pilot.events
@@ -113,9 +113,9 @@ def test_collecting_calm_losses_changes_nothing(rng, options):
 
 def test_the_default_patience_shortens_after_a_drop_unless_the_run_is_long():
     short = Trainer().run([1.0] * 5000).pilot
-    assert [event.step for event in short.events] == [2000, 3000, 3250, 3500]
+    assert [event.step for event in short.events] == [2016, 3040, 3296, 3552]
     long = Trainer().run(falling(130_000) + [2.0] * 9000).pilot
-    assert np.diff([event.step for event in long.events]).tolist() == [2000, 2000, 531]
+    assert np.diff([event.step for event in long.events]).tolist() == [2016, 2016, 544]
 
 
 def test_healthy_real_runs_are_never_rolled_back(logs, curves):
@@ -155,14 +155,14 @@ def test_the_last_bit_of_a_converged_loss_is_no_rise(dtype, moves_at):
 
 def ruins():
     """Losses that end with the step at which each ruin can be seen."""
-    noise = np.random.default_rng(0).normal(0, 0.05, 2496)
+    noise = np.random.default_rng(0).normal(0, 0.05, 2528)
     t = np.arange(len(noise))
     return {
         "worse than at the start": np.where(t, 30 + 100 * noise, 2.3)[:128],
         "threw the loss": (2.3 + noise + np.where(t, 500 * 0.7**t, 0))[:256],
-        "crept away": (1 + noise + np.exp(-t / 30) + t / 8000)[:2000],
-        "away from its best": (np.minimum(t / 6, 1) + t / 1e5 + noise * (t > 0))[:2000],
-        "levelled off early": 1 + noise + 0.5**t + t / 1e5 - 0.1 * (t >= 2000),
+        "crept away": (1 + noise + np.exp(-t / 30) + t / 8000)[:2016],
+        "away from its best": (np.minimum(t / 6, 1) + t / 1e5 + noise * (t > 0))[:2016],
+        "levelled off early": 1 + noise + 0.5**t + t / 1e5 - 0.1 * (t >= 2016),
     }
 
 

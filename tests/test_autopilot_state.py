@@ -63,6 +63,16 @@ def test_saving_at_every_step_changes_nothing(device, rng, options):
     assert "rollback" in kinds(whole.pilot)
 
 
+@pytest.mark.parametrize("options", [{}, {"patience": 7000, "warmup": 100, "min_lr": 0.05}])
+def test_a_long_patience_resumes_to_the_same_steps(rng, options):
+    losses = rng.normal(size=25_000) + 5 * np.exp(-np.arange(25_000) / 1000)
+    whole, resumed = Trainer(**options).run(losses), Trainer(**options)
+    for part in np.array_split(losses, 97):
+        resumed.run(part).pilot.load_state_dict(resumed.pilot.state_dict())
+    assert resumed.pilot.events == whole.pilot.events
+    assert whole.pilot.done
+
+
 def reloaded(saved, path):
     """What `restore` receives after `saved` has been through a file."""
     got = []
