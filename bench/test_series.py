@@ -34,7 +34,10 @@ def on_each(function, inputs):
 @pytest.mark.parametrize("size", [2000, 100_000, MILLION])
 @pytest.mark.parametrize(
     ("name", "targets"),
-    [("count_steps_without_decrease", (35, 100)), ("count_steps_without_decrease_robust", (15, 30))],
+    [
+        ("count_steps_without_decrease", (35, 100)),
+        ("count_steps_without_decrease_robust", (15, 30)),
+    ],
 )
 def test_counts(race, name, targets, size, shape):
     # How much of a flat series must be looked into is a matter of luck, so take several.

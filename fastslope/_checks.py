@@ -16,11 +16,15 @@ def number(name: str, value: Any) -> float:
     """Any Python, NumPy or framework real scalar as a float; NaN and infinities pass."""
     if isinstance(value, float):
         return float(value)
-    shape = getattr(value, "shape", ())
-    if shape and math.prod(shape) != 1:
-        raise ValueError(f"{name} must be a single number, got shape {tuple(shape)}")
-    # item() also reads a tensor that requires grad, on which float() warns.
-    plain = value.item() if hasattr(value, "item") else value
+    try:  # item() also reads a tensor that requires grad, on which float() warns
+        plain = value.item() if hasattr(value, "item") else value
+    except (ValueError, RuntimeError, TypeError) as error:
+        shape = tuple(getattr(value, "shape", ()))
+        if math.prod(shape) == 1:
+            raise
+        raise ValueError(f"{name} must be a single number, got shape {shape}") from error
+    if type(plain) is float:
+        return plain
     if isinstance(plain, _NOT_NUMBERS) or not hasattr(plain, "__float__"):
         raise TypeError(f"{name} must be a real number, got {type(plain).__name__}")
     return float(plain)
@@ -30,6 +34,8 @@ def real(
     name: str, value: Any, low: float = -math.inf, high: float = math.inf, ends: str = "[]"
 ) -> float:
     """A finite number between `low` and `high`; `ends` marks open ends, as in "[)"."""
+    if type(value) is float and low < value < high:
+        return value
     result = number(name, value)
     above = result >= low if ends[0] == "[" else result > low
     below = result <= high if ends[1] == "]" else result < high
@@ -42,6 +48,8 @@ def real(
 
 def integer(name: str, value: Any, low: int = 0, high: int = 2**53) -> int:
     """A whole number from `low` to `high`."""
+    if type(value) is int and low <= value <= high:
+        return value
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
     result = operator.index(value)

@@ -26,7 +26,7 @@ class Device:
 
     def backend(self, subject: str) -> Any:
         """This device's module for a subject; both packages have modules of the same names."""
-        return _import(f"{self.package}.{subject}")
+        return _backend(self.package, subject)
 
     def active(self, source: Any = None) -> AbstractContextManager[Any]:
         """Makes this device current, with the stream of the framework that `source` is from."""
@@ -51,7 +51,11 @@ class Device:
 
 _NOTHING_TO_DO = nullcontext()
 CPU = Device()
-_import = functools.cache(importlib.import_module)
+
+
+@functools.cache
+def _backend(package: str, subject: str) -> Any:
+    return importlib.import_module(f"{package}.{subject}")
 
 
 def device_named(name: str) -> Device:
@@ -61,4 +65,4 @@ def device_named(name: str) -> Device:
         raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N', got {name!r}")
     if match[0] == "cpu":
         return CPU
-    return _import("fastslope._cuda.device").cuda_device(int(match[1]) if match[1] else None)
+    return _backend("fastslope._cuda", "device").cuda_device(int(match[1]) if match[1] else None)

@@ -1,6 +1,5 @@
 """Users' losses and series, checked and seen as float arrays or Python floats."""
 
-import contextlib
 import struct
 from collections import deque
 from collections.abc import Iterator
@@ -23,6 +22,11 @@ def floats(name: str, values: Any, halves: bool = False) -> tuple[Array, Device]
     """
     if type(values) is np.ndarray and values.dtype in _FLOATS:
         return values, CPU
+    if type(values) in (list, tuple, deque) and values and type(values[0]) is float:
+        try:  # twice as fast as NumPy, when it can be done
+            return np.frombuffer(struct.Struct(f"{len(values)}d").pack(*values)), CPU
+        except struct.error:
+            pass
     if isinstance(values, np.ma.MaskedArray):
         return np.where(values.mask, np.nan, floats(name, values.data)[0]), CPU
     array, device = _arrays.view(name, values) or (_from_sequence(name, values), CPU)
@@ -47,12 +51,9 @@ def _from_sequence(name: str, values: Any) -> np.ndarray:
     if isinstance(values, Iterator):
         values = list(values)
     if isinstance(values, list | tuple | deque) and values:
-        if type(values[0]) is float:
-            with contextlib.suppress(struct.error):  # twice as fast as NumPy, when it can be done
-                return np.frombuffer(struct.Struct(f"{len(values)}d").pack(*values))
-        elif _arrays.on_gpu(values[0]):
+        if _arrays.on_gpu(values[0]):
             raise TypeError(f"{name} is a list of GPU arrays; stack them into one")
-        elif _arrays.is_tensor(values[0]):  # they may require grad, which NumPy refuses
+        if _arrays.is_tensor(values[0]):  # they may require grad, which NumPy refuses
             values = [floats(name, item)[0] for item in values]
     try:
         return np.asarray(values)

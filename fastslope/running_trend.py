@@ -46,7 +46,7 @@ class RunningTrend(Stream):
     def trend(self) -> Trend:
         """The current fit, which is what `fit` gives for the same values."""
         with self._device.active():
-            return from_tables(*self._store.trends(), self._shape)
+            return from_tables(self._store.trends(), self._shape)
 
     def merge(self, later: "RunningTrend") -> Self:
         """Continues this stream with the values that `later` has seen, and returns itself."""

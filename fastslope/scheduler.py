@@ -108,7 +108,9 @@ class PlateauScheduler(Stateful):
         if self._ranks is not None:
             loss = self._ranks.mean(_checks.number("loss", loss))
         elif type(loss) is not float:
-            given, loss = loss, _values.scalar("loss", loss, self._device)
+            given = loss
+            host = type(loss) in _values.HOST_SCALARS
+            loss = float(loss) if host else _values.scalar("loss", loss, self._device)
             if type(loss) is not float:
                 with self._device.active(given):
                     schedule.step(loss)

@@ -35,7 +35,7 @@ def fit(y: Any, *, x: Any = None, quantile_discard: float = 0.0, axis: int = -1)
     with device.active(y):
         positions = None if x is None else _positions(x, rows)
         tables = device.backend("series").fit(device, rows.series, positions, quantile)
-        return from_tables(*tables, rows.shape)
+        return from_tables(tables, rows.shape)
 
 
 def _positions(x: Any, rows: Rows) -> Array:

@@ -70,8 +70,9 @@ def shaped(results: Array, shape: tuple[int, ...]) -> Any:
     return results.item() if not shape and type(results) is np.ndarray else results.reshape(shape)
 
 
-def from_tables(counts: Array, estimates: Array, shape: tuple[int, ...]) -> Trend:
+def from_tables(tables: tuple[Array, Array], shape: tuple[int, ...]) -> Trend:
     """From a back end's two tables, which have a row for each field."""
+    counts, estimates = tables
     if not shape and type(counts) is np.ndarray:
         return Trend(*counts.ravel().tolist(), *estimates.ravel().tolist())
     return Trend(*(row.reshape(shape) for table in (counts, estimates) for row in table))

@@ -99,6 +99,6 @@ def assert_trend(trend, exact):
     assert abs(trend.stderr - exact.stderr) <= 1e-6 * exact.stderr + floor, (trend, exact)
     scale = abs(exact.intercept) + abs(exact.slope) * exact.n
     assert abs(trend.intercept - exact.intercept) <= 1e-6 * exact.sigma + 1e-14 * scale + 1e-315
-    if not 0 < exact.sigma < 1e-312:  # subnormal numbers have few digits
+    if not 0 < abs(exact.slope) + abs(exact.intercept) + exact.sigma < 1e-312:  # few digits
         assert abs(trend.p_decreasing - exact.p_decreasing) <= 1e-6, (trend, exact)
         assert abs(trend.p_increasing - exact.p_increasing) <= 1e-6, (trend, exact)

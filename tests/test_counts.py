@@ -82,7 +82,7 @@ def test_dlib_on_random_series(rng, size):
 
 
 def test_dlib_on_real_curves(curves, rng):
-    """dlib's prior, and its running estimate of the noise, can move a suffix across the line."""
+    """Where dlib's prior makes it differ, exact arithmetic must side with us."""
     dlib = pytest.importorskip("dlib")
     agreed = []
     for curve in curves.values():

@@ -10,8 +10,8 @@ import numpy as np
 from fastslope._cpu.jit import kernel
 
 
-def on_values(*, nogil: bool = False) -> Callable[[Any], Any]:
-    """For a kernel whose first argument is a C-contiguous float array that it only reads.
+def on_values(*, nogil: bool = False, layout: str = "C") -> Callable[[Any], Any]:
+    """For a kernel whose first argument is a float array of that `layout`, which it only reads.
 
     It is compiled on first use for each dtype, and read-only arrays share that build. It cannot
     allocate, which spares it Numba's reference counting. Later calls skip Numba's dispatch, so
@@ -22,7 +22,7 @@ def on_values(*, nogil: bool = False) -> Callable[[Any], Any]:
     def decorate(function: Any) -> Any:
         def first_call(values: np.ndarray, *arguments: Any) -> Any:
             dispatcher = kernel(function, values.dtype.name, nogil=nogil, _nrt=False)
-            first = numba.types.Array(numba.from_dtype(values.dtype), values.ndim, "C", True)
+            first = numba.types.Array(numba.from_dtype(values.dtype), values.ndim, layout, True)
             build = dispatcher.compile((first, *map(numba.typeof, arguments)))
             dispatcher.disable_compile()
             builds[values.dtype] = dispatcher if numba.config.BOUNDSCHECK else build

@@ -153,8 +153,8 @@ def _sink(heaps: Heaps, side: int, node: int, key: float, slot: int) -> None:
         if largest <= key:
             break
         # Arithmetic, because the compiler turns a select here into a branch that mispredicts.
-        choices = np.intp(b > a) | (2 + np.intp(d > c)) << 2
-        child = first + (choices >> 2 * np.intp(right > left) & 3)
+        choices = int(b > a) | (2 + int(d > c)) << 2
+        child = first + (choices >> 2 * int(right > left) & 3)
         _store(heaps, side, node, largest, slots[unsigned(child)])
         node = child
     _store(heaps, side, node, key, slot)

@@ -30,7 +30,7 @@ _PER_THREAD = _PerThread()
 def fit(device: Device, series: np.ndarray, x: np.ndarray | None, quantile: float) -> Tables:
     """`x` is float64, and has one row for all the series or one for each."""
     counts, fields = trend_tables(len(series))
-    positions = None if x is None else np.require(x, requirements="CAW")
+    positions = None if x is None else np.require(x, requirements=["C", "A", "W"])
 
     def task(tile: np.ndarray, row: int, first: int, last: int) -> None:
         cutoffs = select_rows(tile, tile.shape[1], quantile) if quantile < 1 else _NONE

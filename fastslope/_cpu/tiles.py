@@ -8,9 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numba
 import numpy as np
 
+from fastslope._cpu.entry import on_values
+
 # About ten times what it costs to hand work to another thread.
 NANOSECONDS_PER_THREAD = 200_000
-TILE_VALUES = 2**17
+TILE_VALUES = 2**16
 
 # Takes a C-contiguous tile, its first row's number, and the range of its pieces to do.
 Task = Callable[[np.ndarray, int, int, int], None]
@@ -32,10 +34,9 @@ def contiguous(series: np.ndarray) -> np.ndarray:
 
 def for_tiles(series: np.ndarray, task: Task, nanoseconds: float, pieces: int = 1) -> None:
     """Runs `task` over all `pieces` of every row. `nanoseconds` is roughly its cost per value."""
-    rows = len(series)
-    worth = int(series.size * nanoseconds) // NANOSECONDS_PER_THREAD
-    threads = min(numba.config.NUMBA_NUM_THREADS, worth)
-    if threads < 2:
+    rows, worth = len(series), series.size * nanoseconds / NANOSECONDS_PER_THREAD
+    threads = 1 if worth < 2 else min(numba.config.NUMBA_NUM_THREADS, int(worth))
+    if threads == 1:
         _rows(series, task, pieces, 0, rows)
     elif rows >= 4 * threads or rows >= pieces:
         _split(functools.partial(_rows, series, task, pieces), rows, threads)
@@ -45,11 +46,31 @@ def for_tiles(series: np.ndarray, task: Task, nanoseconds: float, pieces: int = 
 
 
 def _rows(series: np.ndarray, task: Task, pieces: int, first: int, last: int) -> None:
+    if series.flags.c_contiguous or series.size < TILE_VALUES or not series.flags.aligned:
+        task(contiguous(series[first:last]), first, 0, pieces)
+        return
+    # Several rows at a time, so that a cache line that runs across them is fetched once.
     size = series.shape[1]
-    # Strided rows are gathered several at a time, so that each cache line is fetched once.
-    height = last if series.flags.c_contiguous else max(TILE_VALUES // size, min(8, last // 16), 1)
-    for row in range(first, last, height or 1):
-        task(contiguous(series[row : min(row + height, last)]), row, 0, pieces)
+    height = max(TILE_VALUES // size, min(32, len(series) // 32), 1)
+    buffer = np.empty((height, size), series.dtype)
+    for row in range(first, last, height):
+        tile = buffer[: last - row]
+        _gather(series[row : row + len(tile)], tile)
+        task(tile, row, 0, pieces)
+
+
+@on_values(nogil=True, layout="A")
+def _gather(series: np.ndarray, tile: np.ndarray) -> None:
+    """NumPy's own copy takes four times as long to transpose."""
+    rows, size = tile.shape
+    whole = size - size % 8  # eight lines stay in the cache even if they all map to one set
+    for start in range(0, whole, 8):
+        for row in range(rows):
+            for i in range(8):
+                tile[row, np.uintp(start + i)] = series[row, np.uintp(start + i)]
+    for i in range(whole, size):
+        for row in range(rows):
+            tile[row, i] = series[row, i]
 
 
 def _split(work: Callable[[int, int], None], count: int, threads: int) -> None:
