@@ -17,6 +17,8 @@ def to_plain(value: Any) -> Any:
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if is_tensor(value):
+        if str(value.dtype) == "torch.bfloat16":  # which NumPy lacks
+            return ["bfloat16", value.float().numpy(force=True)]
         return ["tensor", value.numpy(force=True).copy()]
     if isinstance(value, Mapping):
         return ["dict", [[to_plain(key), to_plain(item)] for key, item in value.items()]]
@@ -36,10 +38,11 @@ def from_plain(plain: Any) -> Any:
         return content.copy()
     if tag == "scalar":
         return content[()]
-    if tag == "tensor":
+    if tag in ("tensor", "bfloat16"):
         import torch
 
-        return torch.from_numpy(content.copy())
+        tensor = torch.from_numpy(content.copy())
+        return tensor.bfloat16() if tag == "bfloat16" else tensor
     if tag == "dict":
         return {from_plain(key): from_plain(item) for key, item in content}
     return _SEQUENCES[tag](map(from_plain, content))
