@@ -15,7 +15,12 @@ template <class T, int N>
 struct alignas(sizeof(T) * N) Pack { T items[N]; };
 
 template <int N, class T>
-DEVICE Pack<T, N>& pack(T* first) { return *reinterpret_cast<Pack<T, N>*>(first); }
+DEVICE Pack<T, N>& pack(T* first) {
+#ifdef __CUDACC__
+    __builtin_assume(__isGlobal(first));  // made from an integer, it could be any memory
+#endif
+    return *reinterpret_cast<Pack<T, N>*>(first);
+}
 
 // Whether all the other blocks that share a ticket have been here. It leaves the ticket at zero.
 DEVICE bool is_last(u32* ticket, u32 blocks) {

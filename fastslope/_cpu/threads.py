@@ -1,4 +1,4 @@
-"""The one way into Numba's thread pool, which is unsafe by itself in three ways."""
+"""The one way into Numba's thread pool, which is neither safe nor polite by itself."""
 
 import functools
 import os
@@ -18,12 +18,24 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: _pool.acquire(blocking=False))
 
 
+# By default OpenMP's idle threads spin for milliseconds, on the cores that the caller's next matrix
+# product needs. This has no effect if OpenMP is loaded already, as it is by torch, which shares it.
+_BRIEF_SPIN = {"GOMP_SPINCOUNT": "3000", "KMP_BLOCKTIME": "1"}
+
+
 @functools.cache
 def _start() -> None:
-    """Starting the pool sets the starter's OpenMP thread count, which is torch's too."""
-    starter = threading.Thread(target=numba.get_num_threads)
-    starter.start()
-    starter.join()
+    chosen = any(name in os.environ for name in ("OMP_WAIT_POLICY", *_BRIEF_SPIN))
+    borrowed = {} if chosen else _BRIEF_SPIN
+    os.environ.update(borrowed)
+    try:
+        # Starting the pool sets the starter's OpenMP thread count, which is torch's too.
+        starter = threading.Thread(target=numba.get_num_threads)
+        starter.start()
+        starter.join()
+    finally:
+        for name in borrowed:
+            del os.environ[name]
 
 
 def run(serial: Callable[..., T], threaded: Callable[..., T], *arguments: Any) -> T:

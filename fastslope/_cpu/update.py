@@ -86,12 +86,14 @@ class Launch:
         totals = np.zeros(2) if totals is None else totals
         job = np.array([len(shares) - 1, *map(address_of, (firsts, sums, totals))], np.int64)
         self._memory = table, pieces, firsts, sums, totals, job
-        serial, threaded = _drivers()
-        drive: tuple[Any, ...] = (threads.run, serial, threaded) if len(shares) > 1 else (serial,)
-        self._drive = functools.partial(*drive, address_of(job))
+        self._job, self._large = address_of(job), len(shares) > 1
+        self._serial, self._threaded = _drivers()
 
     def run(self, argument: float, source: Any) -> None:
-        self._drive(argument)
+        if self._large:
+            threads.run(self._serial, self._threaded, self._job, argument)
+        else:
+            self._serial(self._job, argument)
 
 
 def _shares(arrays: list[tuple[int, int, int]]) -> list[list[tuple[int, ...]]]:

@@ -94,12 +94,17 @@ def _pointer(access: Access) -> str:
     return f"{operand}_p = pointer({address}, {'uint16' if dtype in HALVES else dtype})"
 
 
-@functools.cache
-def compiled(text: str) -> Any:
+def defined(text: str) -> Any:
+    """The Python function. Numba names its cache files after it."""
     name = f"update_{hashlib.sha256((_source_digest() + text).encode()).hexdigest()[:24]}"
     names = dict(_NAMES)
     exec(compile(f"def {name}{text}", __file__, "exec"), names)
+    return names[name]
+
+
+@functools.cache
+def compiled(text: str) -> Any:
     try:
-        return numba.cfunc(memory.PIECE, cache=True, error_model="numpy")(names[name])
+        return numba.cfunc(memory.PIECE, cache=True, error_model="numpy")(defined(text))
     except RuntimeError:  # no folder is writable
-        return numba.cfunc(memory.PIECE, error_model="numpy")(names[name])
+        return numba.cfunc(memory.PIECE, error_model="numpy")(defined(text))

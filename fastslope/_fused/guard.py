@@ -24,7 +24,8 @@ def _cupy(array: Any) -> tuple[int, Any]:
 
 
 def _tensor(tensor: Any) -> tuple[int, Any]:
-    return tensor.data_ptr(), (tensor.dtype, tensor.shape, tensor.stride(), tensor.device)
+    room = tensor.untyped_storage().nbytes()  # a storage can shrink under its tensor
+    return tensor.data_ptr(), (tensor.dtype, tensor.shape, tensor.stride(), tensor.device, room)
 
 
 def _none(_: None) -> tuple[int, Any]:
@@ -44,7 +45,7 @@ def describer(value: Any) -> Describe | None:
 
 
 class Guard:
-    """Calling it on `items` writes the inputs' addresses to `cells`, and gives a `headers` outcome.
+    """`check` writes the inputs' addresses to `cells`, and gives a `headers` outcome.
 
     `items` is a tuple of the weights, then the inputs; `views` are their NumPy or CuPy views.
     `spans` are the weights' sorted byte ranges.
@@ -62,21 +63,21 @@ class Guard:
         self._describers: list[Any] = [describer(item) for item in items]
         self._types = list(map(type, items))
         addresses, self._forms = self._read(items)
-        self.all_numpy = set(self._describers) <= {_numpy, _none}
+        self._all_numpy = set(self._describers) <= {_numpy, _none}
         self._addresses = np.array(addresses, np.int64)
         self._addresses_at = address_of(self._addresses)
         pinned = self._addresses[:weights].copy()
         cells = [*range(address_of(pinned), address_of(pinned) + 8 * weights, 8), *cells]
         writes = [True] * weights + [writes_inputs] * (len(items) - weights)
-        arrays = items if self.all_numpy else views
+        arrays = items if self._all_numpy else views
         records = np.array(headers.records(arrays, cells, writes), np.int64)
         job = np.array([len(items), weights, address_of(records), address_of(spans), len(spans)])
         self._memory = pinned, records, spans, job  # and `_forms` keeps the dtypes alive
-        self.job, self.check = address_of(job), headers.checker()
+        self._job, self._check = address_of(job), headers.checker()
 
-    def __call__(self, items: tuple[Any, ...]) -> int:
-        if self.all_numpy:
-            return self.check(self.job, id(items), 0)
+    def check(self, items: tuple[Any, ...]) -> int:
+        if self._all_numpy:
+            return self._check(self._job, id(items), 0)
         if list(map(type, items)) != self._types:
             return headers.DIFFERENT
         try:
@@ -86,7 +87,7 @@ class Guard:
         if forms != self._forms:
             return headers.DIFFERENT
         self._addresses[:] = addresses
-        return self.check(self.job, 0, self._addresses_at)
+        return self._check(self._job, 0, self._addresses_at)
 
     def _read(self, items: tuple[Any, ...]) -> Any:
         return zip(*map(operator.call, self._describers, items), strict=True)

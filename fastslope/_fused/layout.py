@@ -33,6 +33,8 @@ def as_bits(array: Array) -> Array:
 
 def float_view(name: str, value: Any) -> tuple[Array, Device, str]:
     """A view of an array of floats, its device and the name of its dtype."""
+    if _arrays.is_tensor(value) and _outgrows_storage(value):
+        raise ValueError(f"{name} reaches past its storage, which has been resized or freed")
     found = _arrays.view(name, value)
     if found is None:
         raise TypeError(f"{name} must be an array, got {type(value).__name__}")
@@ -46,6 +48,14 @@ def float_view(name: str, value: Any) -> tuple[Array, Device, str]:
         device,
         _names[array.dtype],
     )
+
+
+def _outgrows_storage(tensor: Any) -> bool:
+    if str(tensor.layout) != "torch.strided" or not tensor.numel():
+        return False
+    reach = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    needed = (tensor.storage_offset() + reach + 1) * tensor.element_size()
+    return bool(needed > tensor.untyped_storage().nbytes())
 
 
 def aligned_zeros(device: Device, nbytes: int) -> Array:

@@ -95,7 +95,9 @@ class Runner:
             if guard(watched) == DIFFERENT:
                 arrays = [*(weights.views if weights else ()), *views]
                 self._table.input_addresses[...] = 0
-                guard = Guard(watched, arrays, self._table.input_cells(), self._spans, self._write)
+                guard = Guard(
+                    watched, arrays, self._table.input_cells(), self._spans, self._write
+                ).check
                 if guard(watched) == DIFFERENT:
                     raise RuntimeError(f"{self._inputs[0]} was changed while it was being checked")
             self._guard, self._run = guard, self._sequence(launches)
