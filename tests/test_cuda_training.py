@@ -65,9 +65,10 @@ def test_a_whole_step_replays_from_a_graph(cuda, rng):
     assert trends[0] == trends[1]
 
 
-def test_the_digits_example(cuda, capsys):
+def test_the_digits_example(cuda, capsys, monkeypatch):
     pytest.importorskip("sklearn")
-    assert runpy.run_path(DOCS / "examples" / "train_digits_cupy.py")["main"]() > 0.96
+    monkeypatch.syspath_prepend(DOCS / "examples")
+    assert runpy.run_path(DOCS / "examples" / "train_digits_cupy.py")["accuracy"] > 0.96
     assert "stop" in capsys.readouterr().out
 
 

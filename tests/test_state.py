@@ -152,9 +152,10 @@ def test_a_state_with_any_field_spoilt_is_refused_whole_or_is_usable(trained, na
             except ValueError:
                 np.testing.assert_equal(item.state_dict(), before)
             else:
-                # A new average takes any layout, and only then finds that the weights differ.
-                if key not in ("container", "keys", "structure"):
+                try:
                     advance({name: item}, 0, 3)
+                except ValueError as error:  # a new average learns only now what it averages
+                    assert "differ in structure" in str(error)
         holder[key] = original
 
 
