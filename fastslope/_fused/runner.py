@@ -79,6 +79,9 @@ class Runner:
                 self._attach()
                 guard = _never
         views, dtypes = self._checked(given)
+        if weights is not None and weights.tensors:  # one without a gradient is not written
+            pairs = zip(weights.given, given, strict=False)
+            self._tensors = [w for w, grad in pairs if grad is not None and is_tensor(w)]
         self._source = next((i for i, item in enumerate(given) if item is not None), 0)
         self._exclusive = self._write and len(given) > 1
         self._writes_tensors = self._write and any(map(is_tensor, given))
