@@ -103,6 +103,13 @@ def test_bad_arguments():
             report(source, **options)
 
 
+def test_a_blow_up_does_not_flatten_the_plot(tmp_path):
+    pytest.importorskip("matplotlib")
+    ax = plot(np.r_[2, 1e36, 2 - TIME], file=tmp_path / "curve.png")
+    assert 0.5 < ax.get_ylim()[0] < 1 and 2 < ax.get_ylim()[1] < 10
+    assert [list(line.get_xdata()) for line in ax.lines if "1e+36" in line.get_label()] == [[2]]
+
+
 def test_plot_marks_events_and_keeps_spikes(tmp_path):
     pytest.importorskip("matplotlib")
     losses = np.ones(100_000)
@@ -193,10 +200,9 @@ def test_misuse(option, capsys):
 def test_a_missing_extra_says_what_to_install(tmp_path):
     (tmp_path / "polars.py").write_text("raise ModuleNotFoundError(name='polars')")
     process = command("-", env={**os.environ, "PYTHONPATH": str(tmp_path)})
-    assert process.communicate("1\n") == (
-        "",
-        'fastslope: polars is not installed; run: pip install "fastslope[cli]"\n',
-    )
+    out, errors = process.communicate("1\n")
+    assert not out and errors.count("\n") == 1
+    assert "polars is missing" in errors and 'pip install ".[cli]"' in errors
     assert process.returncode == 1
 
 

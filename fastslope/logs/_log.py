@@ -40,7 +40,10 @@ def as_log(source: Any) -> Log:
 
 
 def missing_extra(error: ModuleNotFoundError) -> ImportError:
-    return ImportError(f'{error.name} is not installed; run: pip install "fastslope[cli]"')
+    return ImportError(
+        f"{error.name} is missing: add the extra fastslope[cli], "
+        'with pip install ".[cli]" in the checkout'
+    )
 
 
 def quoted(text: str, limit: int = 120) -> str:

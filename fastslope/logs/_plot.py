@@ -51,7 +51,9 @@ def plot(
     _draw_losses(ax, x, log)
     if judged and np.isfinite(judged.trend.slope):
         line = judged.trend.intercept + judged.trend.slope * log.steps[judged.fitted]
-        ax.plot(x[judged.fitted], line, color="#E69F00", linewidth=2.5, label="fit", scaley=False)
+        low, high = ax.get_ylim()
+        if low <= line[len(line) // 2] <= high:  # else it would cross the picture like a mark
+            ax.plot(x[judged.fitted], line, "#E69F00", linewidth=2.5, label="fit", scaley=False)
     for kind, (label, color, style) in _MARKS.items():
         if marks[kind]:
             where = _thinned(x[marks[kind]])
@@ -63,10 +65,18 @@ def plot(
     ax.set_xlabel(_label(log.step_column or "") if by_step else counted, **literal)
     ax.set_ylabel(_label(log.column), **literal)
     if judged:
-        ax.set_title(headline(judged.as_dict()), loc="left", fontsize="medium", **literal)
+        ax.set_title(headline(judged.as_dict()), loc="left", fontsize="medium", pad=26, **literal)
     ax.spines[["top", "right"]].set_visible(False)
     ax.grid(axis="y", alpha=0.25)
-    ax.legend(loc="best", framealpha=0.9, edgecolor="none")
+    ax.legend(
+        loc="lower left",
+        bbox_to_anchor=(0, 1),
+        ncols=9,
+        frameon=False,
+        fontsize="small",
+        borderpad=0,
+        columnspacing=1.2,
+    )
     if file is not None:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing from")
@@ -89,8 +99,20 @@ def _draw_losses(ax: Any, x: np.ndarray, log: Log) -> None:
     is_finite = np.isfinite(log.losses)
     y = np.clip(log.losses, -_LARGEST_DRAWN, _LARGEST_DRAWN)
     finite = y[is_finite]
-    if finite.size and finite.min() > 0 and finite.max() > 10 * np.median(finite):
-        ax.set_yscale("log")
+    beyond = np.zeros(len(y), bool)
+    if finite.size:
+        # A blow-up would squash the rest of the curve flat, so it runs off the top.
+        usual = max(abs(finite[0]), np.quantile(abs(finite), 0.75))
+        if finite.max() > 100 * usual > 0:
+            beyond = is_finite & (y > 3 * usual)
+            y = np.minimum(y, 30 * usual)
+        shown = y[is_finite & ~beyond]
+        if shown.min() > 0 and shown.max() > 10 * np.median(shown):
+            ax.set_yscale("log")
+        if beyond.any():
+            ax.update_datalim([(x[0], shown.min()), (x[0], 3 * usual)])
+            ax.autoscale_view(scalex=False)
+            ax.set_autoscaley_on(False)
     curves, medians = [np.empty((2, 0))], [np.empty((2, 0))]
     pause = np.full((2, 1), np.nan)
     stride = -(-len(y) // (_MOST_POINTS // 2)) if len(y) > _MOST_POINTS else 1
@@ -107,10 +129,15 @@ def _draw_losses(ax: Any, x: np.ndarray, log: Log) -> None:
     ax.plot(*np.hstack(curves), linewidth=0.9 if smoothed else 1.3, label="loss", **style)
     if smoothed:
         ax.plot(*np.hstack(medians), color="#0072B2", label=f"median of {block:,}")
-    if not is_finite.all():
-        where = _thinned(x[~is_finite])
-        top = {"transform": ax.get_xaxis_transform(), "clip_on": False}
-        ax.plot(where, np.full(len(where), 0.98), "x", color="#CC0000", label="NaN or inf", **top)
+    peak = log.losses[beyond].max(initial=0)
+    for hidden, marker, label in (
+        (beyond, "^", f"up to {peak:.3g}"),
+        (~is_finite, "x", "NaN or inf"),
+    ):
+        if hidden.any():
+            where = _thinned(x[hidden])
+            top = {"transform": ax.get_xaxis_transform(), "color": "#CC0000", "label": label}
+            ax.plot(where, np.full(len(where), 0.98 if marker == "^" else 0.94), marker, **top)
 
 
 def _extremes(values: np.ndarray, stride: int) -> np.ndarray:
