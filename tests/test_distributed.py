@@ -1,0 +1,149 @@
+"""Two real processes, joined by gloo on the loopback interface."""
+
+import json
+import math
+import os
+import socket
+import subprocess
+import sys
+from datetime import timedelta
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import fastslope as fs
+
+torch = pytest.importorskip("torch")
+ft = pytest.importorskip("fastslope.torch")
+
+GRADS = np.random.default_rng(0).normal(size=(6, 10)) * np.repeat([1, 10], 5)
+GRADS[3, 7] = math.nan
+# Alone, one rank would see a fall and the other a rise.
+LOSSES = np.random.default_rng(1).normal(5, 0.1, (2, 400)) + np.outer([-1, 1], np.arange(400) / 50)
+CLIPPING = {"lr": 0.1, "momentum": 0.5, "clip_norm": 1.0, "skip_nonfinite": True}
+
+
+def steps_of(events):
+    return [[event.kind, event.step] for event in events if event]
+
+
+def one_rank_has_nan(rank):
+    weights, model = np.ones(1), torch.nn.Linear(1, 1)
+    start = model.weight.item()
+    core = fs.Autopilot(fs.SGD(weights, 0.1), all_reduce=ft.all_reduce)
+    adapter = ft.Autopilot(model, torch.optim.SGD(model.parameters(), 0.1))
+    for step in range(1, 6):
+        weights += 1
+        model.weight.data += 1
+        for pilot in (core, adapter):
+            pilot.step(math.nan if (rank, step) == (1, 5) else 1.0)
+    restored = [weights[0].item() == 1, model.weight.item() == start]
+    return [steps_of(core.events), steps_of(adapter.events), restored]
+
+
+def schedulers(rank):
+    core = fs.PlateauScheduler(0.1, patience=15, all_reduce=ft.all_reduce)
+    adapter = ft.PlateauScheduler(ft.SGD(torch.nn.Linear(1, 1).parameters(), 0.1), patience=15)
+    return [steps_of(map(scheduler.step, LOSSES[rank])) for scheduler in (core, adapter)]
+
+
+def shards(rank):
+    weights = np.zeros(5)
+    core = fs.SGD(weights, **CLIPPING, all_reduce=ft.all_reduce)
+    # One rank has a single group, and the other has two.
+    pieces = torch.zeros(5, dtype=torch.float64).tensor_split(rank + 1)
+    parameters = [torch.nn.Parameter(piece) for piece in pieces]
+    adapter = ft.SGD([{"params": [p]} for p in parameters], **CLIPPING, all_reduce=ft.all_reduce)
+    for grad in GRADS[:, 5 * rank : 5 * rank + 5]:
+        core.step(grad)
+        for parameter, piece in zip(
+            parameters, torch.tensor(grad).tensor_split(rank + 1), strict=True
+        ):
+            parameter.grad = piece
+        adapter.step()
+    return [weights.tolist(), torch.cat(parameters).tolist()]
+
+
+def lightning_callback(rank):
+    from lightning.fabric.plugins.environments import LightningEnvironment
+
+    from tests.test_lightning import PlateauCallback, Scripted, fit
+
+    callback, plugins = PlateauCallback(patience=15), [LightningEnvironment()]
+    options = {"devices": 2, "strategy": "ddp", "use_distributed_sampler": False}
+    fit(Scripted(LOSSES[rank]), [callback], plugins=plugins, **options)
+    return steps_of(callback.events)
+
+
+def transformers_callback(rank):
+    from tests.test_transformers import PlateauCallback, build
+
+    callback = PlateauCallback()
+    trainer = build(sys.argv[1], callback, ddp_backend="gloo")
+    trainer.penalty = lambda step: math.nan if rank else 0.0
+    trainer.train()
+    return steps_of(callback.events)
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    shared = {"GLOO_SOCKET_IFNAME": loopback, "MASTER_ADDR": "127.0.0.1", "WORLD_SIZE": "2"}
+    processes = [
+        subprocess.Popen(
+            [sys.executable, "-m", __name__, folder],
+            cwd=Path(__file__).parents[1],
+            env={**os.environ, **shared, "RANK": rank, "LOCAL_RANK": rank, "OMP_NUM_THREADS": "1"},
+        )
+        for rank in "01"
+    ]
+    try:
+        assert [process.wait(300) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+    results = [json.loads((folder / f"{rank}.json").read_text()) for rank in (0, 1)]
+    return {name: [result[name] for result in results] for name in results[0]}
+
+
+def test_r6_both_ranks_roll_back_at_the_same_step(ranks):
+    assert ranks["one_rank_has_nan"] == [[[["rollback", 5]], [["rollback", 5]], [True, True]]] * 2
+
+
+def test_ranks_schedule_on_their_mean_loss(ranks):
+    expected = steps_of(fs.PlateauScheduler(0.1, patience=15).extend(LOSSES.mean(axis=0)))
+    assert len(expected) == 4 and ranks["schedulers"] == [[expected] * 2] * 2
+
+
+def test_shards_clip_and_skip_by_the_global_norm(ranks):
+    whole = torch.nn.Parameter(torch.zeros(10, dtype=torch.float64))
+    optimizer = torch.optim.SGD([whole], lr=0.1, momentum=0.5)
+    for grad in GRADS[np.isfinite(GRADS).all(axis=1)]:
+        whole.grad = torch.tensor(grad)
+        torch.nn.utils.clip_grad_norm_(whole, 1.0)
+        optimizer.step()
+    np.testing.assert_allclose(np.hstack(ranks["shards"]), [whole.tolist()] * 2, rtol=1e-12)
+
+
+def test_lightning_ranks_agree(ranks):
+    pytest.importorskip("lightning")
+    assert ranks["lightning_callback"] == [ranks["schedulers"][0][0]] * 2
+
+
+def test_transformers_ranks_agree(ranks):
+    pytest.importorskip("transformers")
+    assert ranks["transformers_callback"] == [[["stop", 20]]] * 2
+
+
+if __name__ == "__main__":
+    folder, rank = Path(sys.argv[1]), int(os.environ["RANK"])
+    torch.distributed.init_process_group(
+        "gloo", (folder / "store").as_uri(), timedelta(seconds=200), world_size=2, rank=rank
+    )
+    jobs = [one_rank_has_nan, schedulers, shards]
+    jobs += [transformers_callback] * bool(find_spec("transformers"))
+    jobs += [lightning_callback] * bool(find_spec("lightning"))
+    (folder / f"{rank}.json").write_text(json.dumps({job.__name__: job(rank) for job in jobs}))

@@ -1,0 +1,32 @@
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import fastslope as fs
+
+EXAMPLES = Path(__file__).parents[1] / "docs" / "examples"
+
+
+def test_jax_recovers_from_too_high_a_rate_and_stops():
+    pytest.importorskip("optax")
+    example = runpy.run_path(str(EXAMPLES / "train_jax.py"))
+    weights, pilot = example["train"]()
+    assert (pilot.events[0].kind, pilot.events[-1].kind) == ("rollback", "stop")
+    # Closer than the least-squares fit of one batch would be.
+    np.testing.assert_allclose(weights, example["TRUE_WEIGHTS"], atol=example["NOISE"] / 8)
+
+
+def test_dask_processes_give_the_fit_of_the_whole(rng, monkeypatch):
+    array = pytest.importorskip("dask.array")
+    monkeypatch.syspath_prepend(EXAMPLES)
+    from fit_dask import fit
+
+    series = 1e6 + rng.normal(size=40_000) - 1e-6 * np.arange(40_000)
+    series[[0, 1499, 1500]] = np.nan
+    trend = fit(array.from_array(series, 1500), scheduler="processes", num_workers=2)
+    whole = fs.fit(series)
+    assert (trend.n, trend.nonfinite) == (39_997, 3)
+    for name in ("slope", "intercept", "stderr", "p_decreasing"):
+        assert getattr(trend, name) == pytest.approx(getattr(whole, name), rel=1e-6)

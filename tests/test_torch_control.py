@@ -1,0 +1,155 @@
+import copy
+import math
+
+import numpy as np
+import pytest
+
+import fastslope as fs
+from tests.torch_models import (
+    assert_same,
+    groups,
+    loss_on,
+    network,
+    rates,
+    through_a_file,
+    torch,
+    train,
+)
+
+ft = pytest.importorskip("fastslope.torch")
+schedules = torch.optim.lr_scheduler
+
+
+def sgd():
+    return torch.optim.SGD(groups(network()), 0.01)
+
+
+@pytest.mark.filterwarnings("error")
+def test_scheduler_decides_as_the_core_does_through_any_resume(rng):
+    losses = rng.normal(2, 0.1, 300)
+    optimizer, events = sgd(), []
+    scheduler = ft.PlateauScheduler(optimizer, "min", 0.1, 20)
+    assert isinstance(scheduler, schedules.ReduceLROnPlateau)
+    for loss in losses:
+        state = through_a_file(scheduler.state_dict())
+        scheduler = ft.PlateauScheduler(optimizer, patience=20)
+        scheduler.load_state_dict(state)
+        events.append(scheduler.step(torch.tensor(loss, requires_grad=True)))
+    assert list(filter(None, events)) == fs.PlateauScheduler(0.01, patience=20).extend(losses)
+    assert scheduler.done and scheduler.last_epoch == 300
+    assert scheduler.get_last_lr() == pytest.approx([1e-5, 5e-6])
+
+
+def test_scheduler_keeps_each_group_above_its_floor():
+    optimizer = sgd()
+    scheduler = ft.PlateauScheduler(optimizer, patience=3, min_lr=[1e-4, 2e-3])
+    kinds = [event.kind for _ in range(20) if (event := scheduler.step(1))]
+    assert (kinds, rates(optimizer)) == (["drop", "drop", "stop"], pytest.approx([1e-4, 2e-3]))
+    with pytest.raises(ValueError, match="min_lr"):
+        ft.PlateauScheduler(optimizer, min_lr=[0.0])
+    with pytest.raises(TypeError, match="optimizer"):
+        ft.PlateauScheduler(0.1)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda o: schedules.LambdaLR(o, lambda step: min(step / 8, 1)),
+        lambda o: schedules.CosineAnnealingLR(o, 30, eta_min=0.002),
+        lambda o: schedules.OneCycleLR(o, [0.1, 0.05], total_steps=30),
+        lambda o: schedules.CyclicLR(o, 0.01, 0.1, 4),
+        lambda o: schedules.SequentialLR(
+            o, [schedules.LinearLR(o), schedules.CosineAnnealingLR(o, 30)], [7]
+        ),
+    ],
+)
+def test_a_drop_lasts_under_another_scheduler(make):
+    plain, dropped = sgd(), sgd()
+    others = make(plain), make(dropped)
+    scheduler = ft.PlateauScheduler(dropped, patience=3, schedulers=others[1])
+    for _ in range(3):
+        scheduler.step(1.0)
+    for _ in range(20):
+        for optimizer, other in zip((plain, dropped), others, strict=True):
+            optimizer.step()
+            other.step()
+        assert rates(dropped) == pytest.approx(np.multiply(rates(plain), 0.1))
+
+
+def tensors(model, optimizer):
+    return copy.deepcopy(
+        [dict(model.named_buffers()), list(model.parameters()), optimizer.state_dict()["state"]]
+    )
+
+
+@pytest.mark.parametrize("make", [torch.optim.AdamW, ft.AdamW])
+def test_a_rollback_restores_everything_from_one_step(make):
+    model = network()
+    model.register_buffer("cache", torch.zeros(0), persistent=False)
+    optimizer, counter = make(groups(model), 0.01), {"step": 0}
+    pilot = ft.Autopilot(model, optimizer, save=lambda: counter, restore=counter.update)
+    history = {}
+    for step in range(1, 300):
+        loss = train(model, optimizer, [step])
+        model.cache, counter["step"] = torch.zeros(step), step
+        history[step] = tensors(model, optimizer)
+        assert pilot.step(loss) is None
+    model[0].weight.data.fill_(math.nan)
+    assert pilot.step(train(model, optimizer, [0])).kind == "rollback"
+    assert_same(tensors(model, optimizer), history[counter["step"]])
+    assert rates(optimizer) == pytest.approx([pilot.lr, pilot.lr / 2]) and pilot.lr < 0.01
+    assert model[0].weight.grad is None
+    assert train(model, optimizer, range(3)).isfinite()
+
+
+def test_a_rollback_covers_outside_parameters_and_survives_new_groups():
+    model, outside = network(), torch.nn.Parameter(torch.ones(1))
+    optimizer = torch.optim.Adam([outside, *model[0].parameters()], 0.01)
+    start, pilot = tensors(model, optimizer), ft.Autopilot(model, optimizer)
+    optimizer.add_param_group({"params": model[3].parameters()})
+    outside.data.fill_(math.nan)
+    train(model, optimizer, [0])
+    assert pilot.step(math.nan).kind == "rollback"
+    assert_same(tensors(model, optimizer), start)
+    assert (outside.item(), rates(optimizer)) == (1, [pilot.lr] * 2)
+
+
+def test_too_high_a_rate_ends_well():
+    model = network()
+    optimizer = ft.SGD(model.parameters(), 100.0, momentum=0.9)
+    pilot = ft.Autopilot(model, optimizer, patience=100)
+    first = loss_on(model, 0)
+    for step in range(5000):
+        loss = train(model, optimizer, [step % 4])
+        if pilot.step(loss) and pilot.done:
+            break
+    assert pilot.events[0].kind == "rollback" and loss < first / 10
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_autopilot_resumes_exactly(dtype, tmp_path):
+    def build():
+        model = network(dtype)
+        optimizer = ft.AdamW(groups(model), 0.01)
+        return model, optimizer, ft.Autopilot(model, optimizer, patience=50)
+
+    def fly(run, steps):
+        for step in steps:
+            loss = train(*run[:2], [step])
+            run[2].step(math.nan if step == 125 else loss)
+
+    first, second, third = build(), build(), build()
+    fly(first, range(120))
+    fs.save(tmp_path / "pilot", pilot=first[2])
+    for ours, *others in zip(first, second, third, strict=True):
+        for other in others[: 1 if ours is first[2] else 2]:
+            other.load_state_dict(through_a_file(ours.state_dict()))
+    fs.load(tmp_path / "pilot", pilot=third[2])
+    for run in (first, copy.deepcopy(first), second, third):
+        fly(run, range(120, 160))
+        assert_same(tensors(*run[:2]), tensors(*first[:2]))
+        assert run[2].events == first[2].events
+    assert "rollback" in [event.kind for event in first[2].events]
+    small = torch.nn.Linear(1, 1)
+    with pytest.raises(ValueError, match="shapes"):
+        ft.Autopilot(small, ft.AdamW(small.parameters())).load_state_dict(first[2].state_dict())
