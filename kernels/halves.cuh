@@ -15,7 +15,8 @@ DEVICE void put(double& to, double value, u32) { to = value; }
 DEVICE void put(float& to, float value, u32) { to = value; }
 
 DEVICE void put(BFloat16& to, float value, u32 noise) {
-    to.bits = value == value ? (u16)((__float_as_uint(value) + (noise >> 16)) >> 16) : (u16)0x7FC0;
+    // Noise could carry a NaN's payload into its sign, and leave a zero.
+    to.bits = (u16)((__float_as_uint(value) + (value == value ? noise >> 16 : 0)) >> 16);
 }
 
 DEVICE void put(Half& to, float value, u32 noise) {

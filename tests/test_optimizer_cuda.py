@@ -63,7 +63,7 @@ def test_every_family_compiles_with_wide_accesses(architecture, dtype, monkeypat
     assert len(programs) == 14
     for built in programs:
         ptx = assert_compiles(built, architecture)
-        assert re.search(r"ld\.global(\.nc)?\.(v4\.[bfu]32|v2\.[bfu]64)", ptx)
+        assert re.search(r"(ld|st)\.global(\.nc)?\.(v4\.[bfu]32|v2\.[bfu]64)", ptx)
         assert not re.search(r"st\.local\S* \t\[%rd\d+\+\d{3,}\]", ptx)  # no copy of the inputs
 
 
@@ -114,16 +114,16 @@ def test_setting_the_rate_does_not_wait(cuda):
 
 @pytest.mark.parametrize("dtype", HALVES)
 def test_state_moves_between_devices_which_round_alike(cuda, rng, dtype):
-    start, grad = rng.normal(size=(2, 3000)).astype(dtype)
+    start, grad = rng.normal(size=(2, 9000)).astype(dtype)
 
     def make(weights):
-        return Lion([weights[:7], weights[7:]], 1e-3, state_dtype="bfloat16", average=fs.Polyak())
+        return Lion([weights[:8], weights[8:]], 1e-3, state_dtype="bfloat16", average=fs.Polyak())
 
     here, there = make(start), make(cuda.put(np.zeros_like(start)))
-    here.step([grad[:7], grad[7:]])
+    here.step([grad[:8], grad[8:]])
     there.load_state_dict(here.state_dict())
-    here.step([grad[:7], grad[7:]])
-    there.step([cuda.put(grad[:7]), cuda.put(grad[7:])])
+    here.step([grad[:8], grad[8:]])
+    there.step([cuda.put(grad[:8]), cuda.put(grad[8:])])
     assert_same_state(here, there)
     back = make(np.zeros_like(start))
     back.load_state_dict(there.state_dict())

@@ -5,13 +5,14 @@ import platform
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numba
 import numpy as np
 import pytest
 
 import fastslope as fs
-from fastslope._cpu import memory, update, update_source
+from fastslope._cpu import memory, threads, update, update_source
 from tests.optimizer_oracle import BFLOAT16, Lion
 
 LARGE = """
@@ -51,6 +52,21 @@ with multiprocessing.get_context("fork").Pool(1) as pool:
     assert pool.apply_async(train).get(60) == expected
 """
     output_of(LARGE + code, NUMBA_NUM_THREADS="2", NUMBA_THREADING_LAYER=layer)
+
+
+@pytest.mark.parametrize(("threaded_seconds", "share"), [(5e-5, 1), (8e-3, 0)])
+def test_threads_are_used_only_while_they_save_time(monkeypatch, threaded_seconds, share):
+    spent = {"serial": 0.0, "threaded": 0.0}
+
+    def taking(name, seconds):
+        return lambda: spent.update({name: spent[name] + seconds})
+
+    monkeypatch.setattr(threads, "time", SimpleNamespace(perf_counter=lambda: sum(spent.values())))
+    monkeypatch.setattr(threads, "run", lambda serial, threaded: threaded())
+    faster = threads.Faster(taking("serial", 1e-4), taking("threaded", threaded_seconds))
+    for _ in range(20_000):
+        faster.run()
+    assert spent["threaded"] / sum(spent.values()) == pytest.approx(share, abs=0.06)
 
 
 def test_torchs_thread_count_is_left_alone():

@@ -197,6 +197,14 @@ def test_updates_far_below_the_last_bit_add_up(device, dtype, start):
     assert 1 - device.get(weights).astype(float).mean() / start == pytest.approx(0.02, rel=0.03)
 
 
+@pytest.mark.parametrize("dtype", HALVES)
+def test_nan_and_infinity_survive_rounding(device, dtype):
+    weights = device.put(np.zeros(300), dtype)
+    grad = np.uint32([0x7FFFFFFF, 0xFFFFFFFF, 0x7F800000] * 100).view(np.float32)
+    fs.SGD(weights, lr=1.0).step(device.put(grad))
+    np.testing.assert_array_equal(device.get(weights).astype(np.float32), -grad)
+
+
 def test_float16_does_not_round_up_to_infinity(device):
     weights = device.put(np.full(1000, 65504), np.float16)
     fs.SGD(weights, lr=1.0).step(device.put(np.full(1000, -15), np.float32))

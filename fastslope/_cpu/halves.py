@@ -48,19 +48,19 @@ def from_bfloat16(bits: Any) -> Any:
 
 @jitable
 def to_bfloat16(value: Any, noise: Any) -> Any:
-    bits = np.uint32(_bits(value) + (noise >> 16)) if value == value else np.uint32(0x7FC00000)
-    return np.uint16(bits >> 16)
+    # Noise could carry a NaN's payload into its sign, and leave a zero.
+    carry = np.uint32(noise >> 16) if value == value else np.uint32(0)
+    return np.uint16(np.uint32(_bits(value) + carry) >> 16)
 
 
 @jitable
 def from_float16(bits: Any) -> Any:
-    magnitude = np.uint32((bits & 0x7FFF) << 13)
-    value = _float(magnitude + _EXPONENT_GAP)
-    if magnitude < 0x0400 << 13:
-        value = _float(magnitude + _EXPONENT_GAP + (1 << 23)) - _SMALLEST_NORMAL
-    if magnitude >= 0x7C00 << 13:
-        value = _float(magnitude | 0x7F800000)
-    return _float(_bits(value) | ((bits & 0x8000) << 16))
+    # Choices are made on floats: Numba would compare integers in 64 bits, half as many at a time.
+    size = _float(((bits & 0x7FFF) << 13) + _EXPONENT_GAP)
+    subnormal, special = size + size - _SMALLEST_NORMAL, _float(_bits(size) | 0x7F800000)
+    size = subnormal if size < _SMALLEST_NORMAL else size
+    size = special if size >= np.float32(65536) else size
+    return _float(_bits(size) | ((bits & 0x8000) << 16))
 
 
 @jitable
@@ -71,8 +71,7 @@ def to_float16(value: Any, noise: Any) -> Any:
     lifted = size + _SMALLEST_NORMAL if small else size
     gap = np.uint32(_EXPONENT_GAP + (1 << 23)) if small else np.uint32(_EXPONENT_GAP)
     bits = np.uint32(np.uint32(_bits(lifted) - gap + (noise >> 19)) >> 13)
-    if size > np.float32(65504):
-        bits = np.uint32(0x7BFF) if size < np.float32(65520) else np.uint32(0x7C00)
-    if size != size:
-        bits = np.uint32(0x7E00)
+    if not size <= np.float32(65504):
+        bits = np.uint32(0x7C00) if size >= np.float32(65520) else np.uint32(0x7BFF)
+        bits = bits if size == size else np.uint32(0x7E00)
     return np.uint16(bits | ((_bits(value) >> 16) & 0x8000))

@@ -3,6 +3,7 @@
 import functools
 import os
 import threading
+import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -47,3 +48,36 @@ def run(serial: Callable[..., T], threaded: Callable[..., T], *arguments: Any) -
         return threaded(*arguments)
     finally:
         _pool.release()
+
+
+class Faster:
+    """For work that is repeated and short: uses threads only while they save time.
+
+    They cost more than such work if they must be woken each time, or if other cores are busy.
+    Both functions must give the same bits, so that the clock decides nothing else.
+    """
+
+    # Threads have a credit of seconds, which grows by what they save and shrinks by what they lose.
+    _FIRST_CREDIT, _MOST_CREDIT = 0.002, 0.02
+    _REST_PER_LOSS, _LONGEST_REST = 20, 0.5
+
+    def __init__(self, serial: Callable[..., None], threaded: Callable[..., None]) -> None:
+        self._serial, self._threaded = serial, threaded
+        self._credit, self._resting_until, self._serial_seconds = self._FIRST_CREDIT, 0.0, 0.0
+        self._calls = 0
+
+    def run(self, *arguments: Any) -> None:
+        start = time.perf_counter()
+        self._calls += 1
+        if start < self._resting_until or self._calls == 2:
+            self._serial(*arguments)
+            self._serial_seconds = time.perf_counter() - start
+            return
+        run(self._serial, self._threaded, *arguments)
+        if self._calls == 1:  # it compiled, and touched new memory
+            return
+        end = time.perf_counter()
+        self._credit = min(self._credit + self._serial_seconds - (end - start), self._MOST_CREDIT)
+        if self._credit < 0:
+            lost, self._credit = self._FIRST_CREDIT - self._credit, self._FIRST_CREDIT
+            self._resting_until = end + min(self._REST_PER_LOSS * lost, self._LONGEST_REST)

@@ -1,7 +1,7 @@
 """Launches plans on the CPU: one call for any number of arrays, threaded if they are large."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numba
@@ -19,7 +19,7 @@ from fastslope._fused.table import Table
 # The work is cut by its size alone, so sums do not depend on the number of threads.
 _SMALLEST_SHARE = 2**13
 _MOST_SHARES = 256
-_THREADS_FROM = 2**16
+_THREADS_FROM, _THREADS_ALWAYS_FROM = 2**16, 2**23
 
 _SHARES, _FIRSTS, _SUMS, _TOTALS = range(4)
 _PIECE_WORDS = 5  # the row's address, start, stop, whether to count, and the function's address
@@ -86,14 +86,15 @@ class Launch:
         totals = np.zeros(2) if totals is None else totals
         job = np.array([len(shares) - 1, *map(address_of, (firsts, sums, totals))], np.int64)
         self._memory = table, pieces, firsts, sums, totals, job
-        self._job, self._large = address_of(job), len(shares) > 1
-        self._serial, self._threaded = _drivers()
+        self._job, total, (serial, threaded) = address_of(job), sum(table.sizes), _drivers()
+        self._drive: Callable[[int, float], None] = serial
+        if total >= _THREADS_ALWAYS_FROM:
+            self._drive = functools.partial(threads.run, serial, threaded)
+        elif total >= _THREADS_FROM:
+            self._drive = threads.Faster(serial, threaded).run
 
     def run(self, argument: float, source: Any) -> None:
-        if self._large:
-            threads.run(self._serial, self._threaded, self._job, argument)
-        else:
-            self._serial(self._job, argument)
+        self._drive(self._job, argument)
 
 
 def _shares(arrays: list[tuple[int, int, int]]) -> list[list[tuple[int, ...]]]:

@@ -10,34 +10,22 @@ import numba
 import numpy as np
 
 from fastslope import ops
-from fastslope._cpu import halves, memory
+from fastslope._cpu import halves, hints, memory
 from fastslope._cpu.jit import _source_digest
 from fastslope._fused.buffers import ROW_MULTIPLE
 from fastslope._fused.layout import HALVES, ITEMSIZE
 from fastslope._fused.plan import Access, Loop, Plan
 
-
-@numba.extending.intrinsic
-def _add_square(typing: Any, total: Any, value: Any) -> Any:
-    """The only arithmetic that the compiler may reorder, which it must to vectorise a sum."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        square = builder.fmul(arguments[1], arguments[1], flags=("contract",))
-        return builder.fadd(arguments[0], square, flags=("reassoc", "contract"))
-
-    return numba.float64(numba.float64, numba.float64), generate
-
-
 _NAMES = {
     **vars(math),
     **vars(halves),
+    **vars(hints),
     **{name: getattr(np, name) for name in ("float32", "float64", "int64", "uint16", "uint32")},
     "INF": math.inf,
     "NOT_A_NUMBER": math.nan,
     "floor": np.floor,
     "fma": ops._fused,
     "where": ops._select,
-    "add_square": _add_square,
     "at": memory.at,
     "pointer": memory.pointer,
     "word": memory.word,
@@ -53,6 +41,8 @@ def source(plan: Plan, columns: Sequence[str]) -> str:
     lines += [f"{name} = {text}" for name, text, _ in plan.scalars]
     for loop in plan.loops:
         lines += [f"if {loop.when}:", *(f"    {line}" for line in _loop(loop, plan.noise))]
+    if not plan.sums:
+        lines.append("interleave_loops_above()")
     if plan.counts:
         lines += ["if word(piece, 3):", *(f"    {cell} = {new}" for cell, new in plan.counts)]
     return "(piece, argument, sums):\n" + "".join(f"    {line}\n" for line in lines)

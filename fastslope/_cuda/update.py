@@ -16,7 +16,7 @@ from fastslope._fused.table import Table
 # How many addresses a launch takes by value. The larger fits in 4 KB of kernel parameters.
 _FEW, _MANY = 16, 496
 # Elements for each block: enough to hide its start, and few enough to fill the device evenly.
-_SMALLEST_CHUNK, _LARGEST_CHUNK, _WANTED_BLOCKS = 2**11, 2**13, 2**11
+_SMALLEST_CHUNK, _LARGEST_CHUNK, _WANTED_BLOCKS = 2**12, 2**13, 2**11
 _READ_ONLY_FACTOR = 4  # a sum moves far fewer bytes for each element
 
 

@@ -7,6 +7,9 @@ from fastslope._fused.buffers import ROW_MULTIPLE
 from fastslope._fused.layout import ITEMSIZE
 from fastslope._fused.plan import Access, Loop, Plan
 
+_ACCESS_BYTES = 16
+_BYTES_IN_FLIGHT = 64  # for each thread
+
 
 def source(plan: Plan, columns: Sequence[str], inputs: int) -> str:
     """One thread of a block calls `prepare`, which fills in each loop's struct; then all `run`."""
@@ -57,31 +60,41 @@ def _struct(number: int, loop: Loop, stochastic: bool) -> Iterator[str]:
     firsts, real = _firsts(loop), loop.real
     keyed = [store.operand for store in loop.rounded] if stochastic else []
     yield f"struct Loop{number} {{"
-    yield f"static constexpr int WIDTH = {16 // max(ITEMSIZE[a.dtype] for a in firsts)};"
+    width = _ACCESS_BYTES // max(ITEMSIZE[access.dtype] for access in firsts)
+    loaded = width * sum(ITEMSIZE[access.dtype] for access in firsts if not access.stores)
+    depth = next((n for n in (4, 2) if 0 < n * loaded <= _BYTES_IN_FLIGHT and n * width <= 16), 1)
+    yield f"static constexpr int WIDTH = {width}, DEPTH = {depth};"
     yield "bool when;"
     yield from (f"{'bool' if boolean else real} {name};" for name, _, boolean in loop.constants)
     yield from (f"{C_TYPES[access.dtype]}* {access.operand}_p;" for access in firsts)
     yield from (f"u32 {operand}_key;" for operand in keyed)
     addresses = " | ".join(f"(u64){access.operand}_p" for access in firsts)
     yield f"DEVICE u64 addresses() const {{ return {addresses}; }}"
-    yield "template <int N> DEVICE void run(i64 i, double* sums) const {"
-    for operand, dtype, _, _, stores in firsts:
-        loaded = "" if stores else f" = pack<N>({operand}_p + i)"
-        yield f"Pack<{C_TYPES[dtype]}, N> {operand}{loaded};"
+    yield "template <int N, int D> DEVICE void run(i64 i, double* sums) const {"
+    yield from (f"Pack<{C_TYPES[access.dtype]}, N> {access.operand}[D];" for access in firsts)
+    yield from _moves("load", [access for access in firsts if not access.stores])
     yield "#pragma unroll"
-    yield "for (int k = 0; k < N; k++) {"
+    yield "for (int n = 0; n < D * N; n++) {"
+    yield "const int d = n / N, k = n % N;"
     for line in loop.body:
         if not isinstance(line, Access):
             yield f"const auto {line.name} = {line.text};"
         elif line.stores:
-            key = f"{line.operand}_key + (u32)(i + k) * STRIDE"
+            key = f"{line.operand}_key + (u32)(i + d * THREADS * N + k) * STRIDE"
             noise = key if line.operand in keyed else "NEAREST"
-            yield f"put({line.operand}.items[k], {line.value}, {noise});"
+            yield f"put({line.operand}[d].items[k], {line.value}, {noise});"
         else:
-            yield f"const {real} {line.value} = widen({line.operand}.items[k]);"
+            yield f"const {real} {line.value} = widen({line.operand}[d].items[k]);"
     for index, value in enumerate(loop.squares):
         yield f"sums[{index}] = fma((double){value}, (double){value}, sums[{index}]);"
     yield "}"
-    stored = dict.fromkeys(access.operand for access in loop.accesses if access.stores)
-    yield from (f"pack<N>({operand}_p + i) = {operand};" for operand in stored)
+    yield from _moves("store", [access for access in loop.accesses if access.stores])
     yield "}};"
+
+
+def _moves(verb: str, accesses: list[Access]) -> Iterator[str]:
+    yield "#pragma unroll"
+    yield "for (int d = 0; d < D; d++) {"
+    for operand in dict.fromkeys(access.operand for access in accesses):
+        yield f"{verb}({operand}[d], {operand}_p + i + d * THREADS * N);"
+    yield "}"

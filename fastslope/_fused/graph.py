@@ -19,7 +19,18 @@ class _Operators:
     def binary(operator: str, a: Any, b: Any) -> "Node":
         if operator in ("&", "|"):
             return Node(f"{{}} {operator} {{}}", truth(a), truth(b), boolean=True)
-        return Node(f"{{}} {operator} {{}}", real(a), real(b), boolean=operator in _COMPARISONS)
+        a, b = real(a), real(b)
+        # Fused here and never by a compiler, so that every loop on every device rounds alike.
+        if operator in "+-" and _is_product(b):
+            x, y = sorted(b.arguments, key=lambda factor: factor.varying)
+            return a.primitive("multiply_add", x if operator == "+" else -x, y, a)
+        if operator in "+-" and _is_product(a):
+            return a.primitive("multiply_add", *a.arguments, b if operator == "+" else -b)
+        return Node(f"{{}} {operator} {{}}", a, b, boolean=operator in _COMPARISONS)
+
+
+def _is_product(node: "Node") -> bool:
+    return node.varying and node.template == "{} * {}"
 
 
 class Node(Symbol):
