@@ -27,6 +27,7 @@ class Record:
         self.size = min(max(patience // 2, 2), CAPACITY)
         self.quarter = max(patience // (4 * self.size), 4)  # of the patience, in blocks
         self.trial = min(self.quarter, _BLOCKS // 2)  # the blocks that show what a drop gained
+        self._opening = math.ceil(_OPENING / self.size)
         self.first = math.inf  # the loss of the starting weights
         self.peak = math.inf  # the second highest loss of the first block
         self.early = math.inf  # the level after a quarter of the patience
@@ -76,25 +77,40 @@ class Record:
         return len(self.block) > _HEAD and median(head) <= self.levels[-1] + self.spreads[-1] / 2
 
     def blew_up(self) -> bool:
-        """Whether the opening has just ended, with losses that are all worse than the first.
+        """Whether the first block or the opening has just ended, all well above the first loss.
 
+        That may be luck, so more evidence is needed, and most of all after just one block.
         A calm, gradual climb is how some objectives settle, and is left to the detector.
         """
-        if not self.from_start or self.count != math.ceil(_OPENING / self.size):
+        first_block = self.count == 1 and self.size == CAPACITY
+        if not self.from_start or not (first_block or self.count == self._opening):
             return False
-        later = sorted(self.earlier[_OPENING // 8 :])
-        lowest, low, level = later[0], later[len(later) // 10], later[len(later) // 2]
-        wild = max(self.earlier) - level > (level - self.first) / 3
-        abrupt = median(self.earlier[1:4]) >= lowest
-        margin = max(low - lowest, 4 * rounding(self.first, lowest, level))
-        return (wild or abrupt) and lowest - self.first > margin
+        losses, first = self.earlier, self.first
+        later = losses[len(losses) // 8 :]
+        lowest, level = min(later), median(later)
+        rise = level - first
+        if lowest - first <= max(rise / 10, 4 * rounding(first, lowest, level)):
+            return False
+        if first_block:
+            overshoot = sorted(losses[:_HEAD])[-2] - level
+            spread = level_and_spread(losses[2 * _HEAD :])[1]
+            return overshoot > max(5 * spread, 2 * rise) or self.peak - level > 100 * rise
+        wild, abrupt = max(losses) - level > rise / 3, median(losses[1:4]) >= lowest
+        return wild or abrupt
+
+    def lost_its_gains(self) -> bool:
+        """Whether the loss has, by the early level, given back half of a clear fall."""
+        if not self.from_start or self.count != self.quarter or not self.crept_up():
+            return False
+        fall = self.first - self.best
+        return fall > min(self.spreads) and self.early - self.best > fall / 2
 
     def was_thrown(self) -> bool:
         """Whether the first steps threw the loss up by far more than it has fallen since.
 
         A loss also comes back when a network's units die, so its return proves nothing.
         """
-        if not self.from_start or self.count != math.ceil(2 * _OPENING / self.size):
+        if not self.from_start or self.count != 2 * self._opening:
             return False
         level, spread = level_and_spread(self.earlier)
         usual = max(10 * spread, 2 * (self.first - level), max(self.earlier) - level)
@@ -131,13 +147,13 @@ class Record:
         }
 
 
-def saved_record(state: Mapping[str, Any], patience: int) -> Record:
+def saved_record(state: Mapping[str, Any], patience: int, waiting: int) -> Record:
     record = Record(patience)
     record.count = _checks.integer("state's count", state["count"])
     record.from_start = _checks.flag("state's from_start", state["from_start"])
     for name in _MARKS:
         setattr(record, name, _checks.number(f"state's {name}", state[name]))
-    limits = (record.size - 1, _OPENING + record.size, _BLOCKS, _BLOCKS)
+    limits = (record.size - 1 - waiting, _OPENING + record.size, _BLOCKS, _BLOCKS)
     for name, most in zip(_SERIES, limits, strict=True):
         setattr(record, name, saved_floats(name, state[name], most))
     if not len(record.levels) == len(record.spreads) == min(record.count, _BLOCKS):

@@ -47,6 +47,7 @@ class Stages:
             "factor": self.factor,
             "min_lr": None if min_lr is None else _checks.real("min_lr", min_lr, 0),
             "warmup": self.warmup,
+            "restarts": _checks.integer("restarts", options["restarts"]),
         }
         # Training steps, whatever drives the schedule.
         self.horizon = self.patience if self.monitor == "loss" else _PATIENCE["loss"]

@@ -91,20 +91,6 @@ class DivergenceDetector(Stateful):
         alarms = np.fromiter(map(self.step, map(float, device.to_host(array))), bool, len(array))
         return np.flatnonzero(alarms & ~np.append(before, alarms[:-1])).tolist()
 
-    def _room(self) -> int:
-        """How many losses under the bar need nothing but `_take_calm`."""
-        return 0 if self._rise or self._plain is not None else self._left - 1
-
-    def _take_calm(self, losses: list[float]) -> None:
-        self._calm += losses
-        self._left -= len(losses)
-
-    def _forget_rise(self) -> None:
-        """Keeps the bar, as the run has been put back to before the rise."""
-        self._rise, self._lasting = [], False
-        if self._plain is not None:
-            self._plain.reset()
-
     def _follow_rise(self, loss: float) -> None:
         rise, bar = self._rise, self._bar
         rise.append(loss)

@@ -5,6 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import fastslope as fs
 from tests.cuda.plugin import activity
@@ -159,6 +161,8 @@ def ruins():
     t = np.arange(len(noise))
     return {
         "worse than at the start": np.where(t, 30 + 100 * noise, 2.3)[:128],
+        "start ever since": np.append([2.3, 14, 60, 130], 6 + 20 * noise[4:32]),
+        "lost that ground": (2.3 + noise - np.minimum(t / 20, 1) * np.exp(-t / 100))[:480],
         "threw the loss": (2.3 + noise + np.where(t, 500 * 0.7**t, 0))[:256],
         "crept away": (1 + noise + np.exp(-t / 30) + t / 8000)[:2016],
         "away from its best": (np.minimum(t / 6, 1) + t / 1e5 + noise * (t > 0))[:2016],
@@ -174,6 +178,31 @@ def test_a_run_ruined_without_a_nan_starts_over(cause, scale, offset):
     assert (event.kind, event.step, trainer.age) == ("rollback", len(ruins()[cause]), 0)
     assert cause in event.reason
     assert event.lr == pytest.approx(0.1)
+
+
+def test_restarts_can_be_forbidden():
+    assert kinds(Trainer(restarts=0).run(ruins()["levelled off early"]).pilot) == ["drop"]
+
+
+def test_a_loss_that_creeps_up_at_any_rate_ends_with_early_weights(rng):
+    trainer = Trainer()
+    trainer.run(trainer.age / 500 + noise for noise in rng.normal(size=30_000))
+    assert kinds(trainer.pilot)[:5] == ["rollback"] * 5
+    assert trainer.pilot.done
+    assert trainer.age < 2000
+
+
+@given(
+    st.lists(st.tuples(st.floats(), st.sampled_from([0, 1e-9, 1]), st.integers(1, 300))),
+    st.sampled_from([3, 20, 100, 400]),
+)
+def test_any_losses_leave_a_loadable_state_and_a_falling_rate(stretches, patience):
+    rng, trainer = np.random.default_rng(0), Trainer(patience=patience)
+    for level, noise, steps in stretches:
+        trainer.run(level + noise * rng.normal(size=steps))
+        trainer.pilot.load_state_dict(trainer.pilot.state_dict())
+    assert trainer.run([1.0] * 30_000).pilot.done
+    assert 0 < trainer.optimizer.lr == trainer.pilot.events[-1].lr < 1
 
 
 def test_a_late_creep_goes_back_to_the_best_weights(rng):
@@ -326,6 +355,7 @@ def test_poll_reads_what_is_waiting(cuda):
     [
         ({"patience": 2}, ValueError, "patience"),
         ({"factor": 1}, ValueError, "factor"),
+        ({"restarts": -1}, ValueError, "restarts"),
         ({"min_lr": 2}, ValueError, "min_lr"),
         ({"mode": "up"}, ValueError, "mode"),
         ({"monitor": "accuracy"}, ValueError, "monitor"),
