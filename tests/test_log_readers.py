@@ -127,6 +127,8 @@ def test_a_cut_last_line_is_dropped_or_holds_its_loss(name):
         ('{"config": {"lr": 1}}\n{"loss": "NaN"}\n{"loss": null}\n{"loss": 2}\n', [NAN, 2]),
         ('{"loss": [0.5, 0.25], "val_loss": [1, 2]}', [0.5, 0.25]),
         ("[0.5, 0.25]", [0.5, 0.25]),
+        ("epoch 1 iter 1 loss: 0.5\nepoch 1 iter 2 loss: 0.25\nepoch 1 loss: 0.375\n", [0.5, 0.25]),
+        ("loss = 0.0\nstep:1 loss:0.5\nstep:2 loss:0.25\n", [0.5, 0.25]),
         ("step,loss\n1,9\n2,8\n3,7\n", [9, 8, 7]),
         ('Run {7}\n{\n "log_history": [\n  {"loss": 0.5}\n ]\n}\n{\n "lo', [0.5]),
         ('Run 7\n{"log_history": [{"loss": 0.5}]}\n', [0.5]),
@@ -135,7 +137,7 @@ def test_a_cut_last_line_is_dropped_or_holds_its_loss(name):
         ('{\n "lr": 0.1\n}\nloss: 0.5\nloss: 0.25\n', [0.5, 0.25]),
         ("step,loss\n1,0.5\nResumed from step 1\n2,0.25\nDone\n", [0.5, 0.25]),
         ("[[1700000000.5, 1, 0.5], [1700000001.5, 2, 0.25]]", [0.5, 0.25]),
-        ("{'loss': 0.5, 'epoch': 0.1}\n{'eval_loss': 9}\n{'loss': '0.25'}\n", [0.5, 0.25]),
+        ("{'loss': 0.5, 'lr': 0.1}\n{'eval_loss': 9}\n{'loss': '0.25'}\n", [0.5, 0.25]),
         ("train loss: 0.5, val loss: 0.9\ntrain loss: 0.25, val loss: 0.8\n", [0.5, 0.25]),
         ("Train: loss=0.5 | Val: loss=0.9\n", [0.5]),
         ("[train] step 1 loss: 0.5\n[valid] step 1 loss: 0.9\n", [0.5]),
@@ -211,6 +213,13 @@ def test_logs_of_many_batches(name):
     assert (log.losses.tolist(), log.steps.tolist()) == (LOSSES * 500, steps)
 
 
+def test_a_name_for_every_row():
+    content = "".join(f'{{"loss_{row}": {row}}}\n' for row in range(5000))
+    assert read(content, "loss_4321").losses.tolist() == [4321]
+    with pytest.raises(LogError, match="and 4,960 more"):
+        read(content)
+
+
 def test_a_column_that_starts_late_in_a_long_log():
     early = '{"step": 1, "lr": 0.1}\n' * 30_000
     assert read(early + '{"loss": 0.5}\n').losses.tolist() == [0.5]
@@ -222,6 +231,7 @@ def test_a_column_that_starts_late_in_a_long_log():
     ("content", "cause"),
     [
         ("", "empty"),
+        ("Iteration 1, loss = 2\noutput: loss = 3\n" * 2, r"'loss', 'loss \(from line 2\)'"),
         ("Nothing to see.\n", "no losses"),
         ("step,loss\n", "no losses"),
         ("step,g_loss,d_loss\n1,2,3\n", "'g_loss', 'd_loss'"),

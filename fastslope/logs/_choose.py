@@ -14,7 +14,7 @@ from fastslope.logs._names import (
     loss_rank,
     words,
 )
-from fastslope.logs._table import Table
+from fastslope.logs._table import MOST_EXAMINED, Table
 
 _LISTED = 40
 
@@ -25,6 +25,8 @@ def choose(tables: list[Table], column: str | None, notes: list[str]) -> tuple[T
     names = list(dict.fromkeys(name for table in tables for name in table.names))
 
     def numeric(candidates: list[str]) -> list[str]:
+        if len(candidates) > MOST_EXAMINED:
+            return candidates
         return [name for name in candidates if owner[name].count(name)]
 
     if column is not None:
@@ -38,9 +40,9 @@ def choose(tables: list[Table], column: str | None, notes: list[str]) -> tuple[T
     ranks = {name: rank for name in names if (rank := loss_rank(name)) is not None}
     for rank in sorted(set(ranks.values())):
         found = [name for name in ranks if ranks[name] == rank]
-        if len(found) > 1:
+        if 1 < len(found) <= MOST_EXAMINED:
             found = _most_detailed({name: owner[name].count(name) for name in found})
-        elif owner[found[0]].cells(found[0]).count() == 0:
+        elif len(found) == 1 and owner[found[0]].cells(found[0]).count() == 0:
             found = []
         if len(found) > 1:
             raise _ambiguous(found)

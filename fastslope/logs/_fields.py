@@ -8,18 +8,21 @@ import itertools
 import re
 import string
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import polars as pl
 
-from fastslope.logs._names import is_counter, is_held_out, is_known, is_phase
+from fastslope.logs._names import is_counter, is_held_out, is_known, is_phase, loss_rank
 from fastslope.logs._table import NUMBER, Table, batches, line_place, split_lines, unique_names
+
+Span = tuple[int, int, int]  # a shape's first row, and the start and length of a value
 
 _LONGEST_LINE = 1 << 16
 _WORD = r"[^\W\d](?:\w|[/.@-](?=\w)){0,99}"
 _TOKEN = re.compile(
     rf"(?<![\w.])(?P<word>{_WORD}(?:\([A-Za-z]{{1,20}}\))?)"
-    r"(?:(?P<sign>['\"\]]? {0,20}[:=][ \t]{0,40}|[ \t]{1,20}|(?=\[))"
+    r"(?:(?P<sign>['\"\]]? {0,20}[:=：][ \t]{0,40}|[ \t]{1,20}|(?=\[))"
     r"(?:(?:tensor|Tensor|tf\.Tensor|Array|array|np\.float\d\d)\()?[\['\"]? {0,9}"
     rf"(?P<value>(?>{NUMBER})(?:(?<![a-zA-Z])\w+)?)(?![\w]|:\d))?"
 )
@@ -80,12 +83,16 @@ def read_fields(text: str) -> Table:
     seen: dict[bytes, int] = {}
     first_row = pl.Series(np.fromiter(map(seen.setdefault, shapes, itertools.count()), np.int64))
     examples = list(seen.values())
-    spans: dict[str, list[tuple[int, int, int]]] = {}
+    kinds: dict[str, dict[Any, list[Span]]] = {}
     for row, line in zip(examples, lines.gather(examples), strict=True):
         found = list(fields(line))
         names = unique_names([name for name, *_ in found])
+        counters = frozenset(name.lower() for name in names if is_counter(name))
         for name, (_, start, end) in zip(names, found, strict=True):
-            spans.setdefault(name, []).append((row, start, end - start))
+            signed = not line[:start].rstrip()[-1].isalnum()
+            kind = None if loss_rank(name) is None else (counters, signed)
+            kinds.setdefault(name, {}).setdefault(kind, []).append((row, start, end - start))
+    spans = _kept_apart(kinds, np.bincount(first_row))
 
     def cells(name: str) -> pl.Series:
         rows, starts, lengths = map(list, zip(*spans[name], strict=True))
@@ -95,6 +102,23 @@ def read_fields(text: str) -> Table:
         return pl.select(pl.lit(lines).str.slice(start, length)).to_series()
 
     return Table(list(spans), cells, line_place(1))
+
+
+def _kept_apart(
+    kinds: dict[str, dict[Any, list[Span]]], repeats: np.ndarray
+) -> dict[str, list[Span]]:
+    """A loss on another kind of line, such as an epoch's summary, is another series."""
+
+    def count(spans: list[Span]) -> int:
+        return sum(repeats[row] for row, *_ in spans)
+
+    named = {}
+    for name, by_kind in kinds.items():
+        named[name], *others = sorted(by_kind.values(), key=count, reverse=True)
+        for spans in others:
+            is_minor = count(named[name]) >= 2 * count(spans)
+            named[f"{'other ' * int(is_minor)}{name} (from line {spans[0][0] + 1})"] = spans
+    return named
 
 
 def _digits_hidden(text: str) -> bytes:

@@ -11,7 +11,14 @@ import polars as pl
 
 from fastslope.logs._log import LogError
 from fastslope.logs._names import is_known, label_kind
-from fastslope.logs._table import Table, batches, entry_place, line_place, unique_names
+from fastslope.logs._table import (
+    MOST_EXAMINED,
+    Table,
+    batches,
+    entry_place,
+    line_place,
+    unique_names,
+)
 
 Record = dict[str, Any]
 
@@ -186,7 +193,9 @@ def _records(
     def cells(name: str) -> pl.Series:
         key = name.removeprefix(prefix)
         if key not in columns:
-            columns.update(_gathered(source(), lambda _: True)[1])
+            columns.update(
+                _gathered(source(), lambda other: other == key or len(names) <= MOST_EXAMINED)[1]
+            )
         return _series(columns[key])
 
     return Table([prefix + name for name in names], cells, place)
@@ -209,7 +218,7 @@ def _gathered(
             keys = set().union(*records)
         if not keys <= names.keys():
             for name in dict.fromkeys(itertools.chain.from_iterable(records)):
-                if name not in names and wanted(name):
+                if name not in names and len(columns) < MOST_EXAMINED and wanted(name):
                     columns[name] = [None] * rows
                 names[name] = None
         for name, values in columns.items():

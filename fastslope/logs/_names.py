@@ -1,5 +1,6 @@
 """What the names of columns mean."""
 
+import functools
 import re
 
 _TRAIN = {"train", "training", "trn", "tr"}
@@ -33,7 +34,7 @@ _LABELS = {
 }
 
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+|[^\W\d_]+")
-_REPEAT = re.compile(r" \(\d+\)$")
+_REPEAT = re.compile(r" \((from line )?\d+\)$")
 _JOINED = re.compile(r"(?i)(train|val|valid|test|eval|total|avg)(?=loss)")
 
 
@@ -43,6 +44,7 @@ def words(name: str) -> list[str]:
     return [word.lower() for word in _WORD.findall(metric)]
 
 
+@functools.lru_cache(4096)
 def is_held_out(name: str) -> bool:
     return not _HELD_OUT.isdisjoint(words(name))
 
@@ -51,6 +53,7 @@ def is_phase(word: str) -> bool:
     return word.lower() in _TRAIN or word.lower() in _HELD_OUT
 
 
+@functools.lru_cache(4096)
 def loss_rank(name: str) -> int | None:
     """How plainly a name means the training loss, from 0; None if it means no loss."""
     parts = {"loss" if word == "losses" else word for word in words(name)}
@@ -91,6 +94,7 @@ def epoch_names(names: list[str]) -> list[str]:
     return _counters(names, _EPOCHS)
 
 
+@functools.lru_cache(4096)
 def is_counter(name: str) -> bool:
     return bool(_counters([name], _STEPS + _EPOCHS))
 

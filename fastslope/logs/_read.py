@@ -53,6 +53,9 @@ def parse_log(data: bytes, column: str | None, *, growing: bool = False) -> Log:
     notes: list[str] = []
     format_name, tables = read_tables(data, growing, notes)
     table, name = choose(tables, column, notes)
+    for other in table.names:
+        if other.startswith(f"other {name} (from line"):
+            notes.append(f"Left out {quoted(other)}, which is on another kind of line.")
     values = table.numbers(name)
     losses = values.drop_nulls().to_numpy(writable=True)
     if not losses.size:

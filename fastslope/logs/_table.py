@@ -13,6 +13,9 @@ NONFINITE = r"(?i:[-+]?(?:nan|inf(?:inity)?))"
 NUMBER = rf"(?:[-+−]?(?:[0-9]+(?:[.,][0-9]+)*\.?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?|{NONFINITE})"
 ABSENT = ("", "na", "n/a", "#n/a", "<na>", "none", "null", "-", "--")
 
+# Of more columns than this, not all are read just to choose among them.
+MOST_EXAMINED = 100
+
 is_number = re.compile(NUMBER).fullmatch
 
 _GROUPED_BY_COMMAS = r"^[-+]?[1-9]\d{0,2}(,\d{3})+$"
