@@ -112,6 +112,27 @@ def test_grad_scaler():
     torch.testing.assert_close(*results)
 
 
+def test_hooks_and_the_profiler_see_each_step():
+    from torch.optim.optimizer import (
+        register_optimizer_step_post_hook,
+        register_optimizer_step_pre_hook,
+    )
+
+    optimizer, calls = ft.SGD(network().parameters()), []
+    for register in (
+        optimizer.register_step_pre_hook,
+        optimizer.register_step_post_hook,
+        register_optimizer_step_pre_hook,
+        register_optimizer_step_post_hook,
+    ):
+        with register(lambda called, *_: calls.append(called)):
+            optimizer.step()
+    assert calls == [optimizer] * 4
+    with torch.autograd.profiler.profile() as profile:
+        optimizer.step()
+    assert "Optimizer.step#SGD.step" in [event.name for event in profile.function_events]
+
+
 def test_version_counters():
     moved, idle = (torch.nn.Parameter(torch.ones(3)) for _ in range(2))
     optimizer = ft.AdamW([moved, idle])

@@ -7,6 +7,7 @@ from itertools import chain
 from typing import Any, ClassVar
 
 import torch
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from fastslope import _checks, optimizer, rules
 from fastslope._ranks import AllReduce
@@ -58,6 +59,20 @@ class Optimizer(torch.optim.Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates each parameter that has a gradient, and returns what `closure` returns."""
+        # torch's wrapper costs as much as a small update, so it runs only when it has work to do.
+        if (
+            self._optimizer_step_pre_hooks
+            or self._optimizer_step_post_hooks
+            or _global_optimizer_pre_hooks
+            or _global_optimizer_post_hooks
+            or torch.autograd._profiler_enabled()
+        ):
+            return self._observed_step(closure=closure)
+        return self._step(closure)
+
+    step.hooked = True  # type: ignore[attr-defined]
+
+    def _step(self, closure: Callable[[], Any] | None) -> Any:
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -72,6 +87,8 @@ class Optimizer(torch.optim.Optimizer):
         for _, engine in self._engines:
             engine.core.step(list(map(gradient_of, engine.parameters)))
         return loss
+
+    _observed_step = torch.optim.Optimizer.profile_hook_step(_step)
 
     def load_state_dict(self, state_dict: State) -> None:
         """Also takes the state of torch's own class. What does not fit changes nothing."""
