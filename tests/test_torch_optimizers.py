@@ -133,6 +133,14 @@ def test_hooks_and_the_profiler_see_each_step():
     assert "Optimizer.step#SGD.step" in [event.name for event in profile.function_events]
 
 
+def test_a_compiled_training_step():
+    runs = both("AdamW")
+    runs[0][1].step = torch.compile(runs[0][1].step, backend="eager")
+    for run in runs:
+        train(*run, range(3))
+    assert_agree(runs)
+
+
 def test_version_counters():
     moved, idle = (torch.nn.Parameter(torch.ones(3)) for _ in range(2))
     optimizer = ft.AdamW([moved, idle])

@@ -72,6 +72,7 @@ class Optimizer(torch.optim.Optimizer):
 
     step.hooked = True  # type: ignore[attr-defined]
 
+    @torch.compiler.disable
     def _step(self, closure: Callable[[], Any] | None) -> Any:
         loss = None
         if closure is not None:
