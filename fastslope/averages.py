@@ -9,6 +9,10 @@ from fastslope.average import Average
 MAX_WINDOW = 100_000
 
 
+def _read_only(name: str) -> Any:
+    return property(lambda average: average._options[name])
+
+
 class EMA(Average):
     """The exponential moving average from zero, divided by `1 - decay^t`.
 
@@ -23,6 +27,7 @@ class EMA(Average):
     """
 
     _always_due = True
+    decay, bias_correction = _read_only("decay"), _read_only("bias_correction")
 
     def __init__(self, decay: float, *, bias_correction: bool = True) -> None:
         super().__init__(decay=decay, bias_correction=bias_correction)
@@ -35,7 +40,7 @@ class EMA(Average):
         }
 
     def _schedule(self) -> Schedule:
-        return Schedule(decay=self._options["decay"], corrected=self._options["bias_correction"])
+        return Schedule(decay=self.decay, corrected=self.bias_correction)
 
 
 class Polyak(Average):
@@ -49,6 +54,8 @@ class Polyak(Average):
     array([1.5])
     """
 
+    warmup = _read_only("warmup")
+
     def __init__(self, *, warmup: int = 0) -> None:
         super().__init__(warmup=warmup)
 
@@ -57,7 +64,7 @@ class Polyak(Average):
         return {"warmup": _checks.integer("warmup", warmup)}
 
     def _schedule(self) -> Schedule:
-        return Schedule(start=self._options["warmup"])
+        return Schedule(start=self.warmup)
 
 
 class SWA(Average):
@@ -73,6 +80,9 @@ class SWA(Average):
     >>> average.value
     array([5.])
     """
+
+    start, every = _read_only("start"), _read_only("every")
+    window, decay = _read_only("window"), _read_only("decay")
 
     def __init__(
         self,
@@ -94,5 +104,4 @@ class SWA(Average):
         }
 
     def _schedule(self) -> Schedule:
-        start, every, _, decay = self._options.values()
-        return Schedule(start, every, 1.0 if decay is None else decay)
+        return Schedule(self.start, self.every, 1.0 if self.decay is None else self.decay)

@@ -114,6 +114,10 @@ class Optimizer(OptimizerState):
         return self._average
 
     @property
+    def state_dtype(self) -> str | None:
+        return self._state_dtype
+
+    @property
     def steps(self) -> int:
         """How many steps have been taken, without the skipped ones."""
         return int(self._counters.first(pipeline.STEPS))

@@ -203,6 +203,10 @@ def test_any_dlpack_producer_is_updated_in_place():
     weights, grad = np.zeros(3), np.ones(3)
     optimizer = fs.SGD(Producer(weights), lr=1.0)
     optimizer.step(Producer(grad))
+    optimizer.step(Producer(-grad))
+    with pytest.raises(ValueError, match="overlaps"):
+        optimizer.step(Producer(weights))
+    optimizer.step(Producer(grad))
     optimizer.step(Producer(grad), zero_grad=True)
     assert weights.tolist() == [-2] * 3 and not grad.any()
 

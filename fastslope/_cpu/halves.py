@@ -1,7 +1,7 @@
 """Half precision as uint16, which is all that Numba knows of it. kernels/halves.cuh matches this.
 
-A store adds `noise`, a uint32, below the last bit kept and then truncates. Uniform noise makes the
-rounding unbiased, so updates smaller than that bit add up. `NEAREST` rounds to nearest instead.
+A store adds noise below the last bit kept and then truncates. A random `key` makes the rounding
+unbiased, so updates smaller than that bit add up. `NEAREST`, at index 0, rounds to nearest.
 """
 
 from typing import Any
@@ -12,9 +12,9 @@ from numba.extending import intrinsic
 
 from fastslope._cpu.jit import jitable
 
-NEAREST = 0x80000000
-# Element i's noise is `key + i * STRIDE`: new at each step, and evenly spread over the elements.
-STRIDE = 0x9E3779B9
+NEAREST = 0x8000
+# The key is new at each step, and this stride spreads the noise evenly over the elements.
+_STRIDE = 0x9E3779B9
 
 _SMALLEST_NORMAL = np.float32(2.0**-14)
 _EXPONENT_GAP = (127 - 15) << 23
@@ -38,7 +38,7 @@ def noise_key(seed: float, step: float, array: int, store: int) -> Any:
     z = z * np.uint64(0x9E3779B97F4A7C15) + np.uint64(array * 256 + store)
     z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return np.uint32(z >> np.uint64(32))
+    return np.uint32(z >> np.uint64(48))
 
 
 @jitable
@@ -47,10 +47,22 @@ def from_bfloat16(bits: Any) -> Any:
 
 
 @jitable
-def to_bfloat16(value: Any, noise: Any) -> Any:
-    # Noise could carry a NaN's payload into its sign, and leave a zero.
-    carry = np.uint32(noise >> 16) if value == value else np.uint32(0)
-    return np.uint16(np.uint32(_bits(value) + carry) >> 16)
+def _noise(key: Any, index: int) -> Any:
+    """16 bits. All stores of an element share the work on its index."""
+    return np.uint32((key & 0xFFFF) ^ (np.uint32(index * _STRIDE) >> 16))
+
+
+@jitable
+def to_bfloat16(value: Any, key: Any, index: int) -> Any:
+    # Noise could carry a NaN whose payload is all ones into the sign, and leave a zero.
+    noise = _noise(key, index) if value == value else np.uint32(0)
+    return np.uint16(np.uint32(_bits(value) + noise) >> 16)
+
+
+@jitable
+def to_bfloat16_moment(value: Any, key: Any, index: int) -> Any:
+    """Without the costly test for that NaN, which has reached the weight in the same step."""
+    return np.uint16(np.uint32(_bits(value) + _noise(key, index)) >> 16)
 
 
 @jitable
@@ -64,13 +76,13 @@ def from_float16(bits: Any) -> Any:
 
 
 @jitable
-def to_float16(value: Any, noise: Any) -> Any:
+def to_float16(value: Any, key: Any, index: int) -> Any:
     size = abs(value)
     # Below the smallest normal, the spacing is that of the binade just above it.
     small = size < _SMALLEST_NORMAL
     lifted = size + _SMALLEST_NORMAL if small else size
     gap = np.uint32(_EXPONENT_GAP + (1 << 23)) if small else np.uint32(_EXPONENT_GAP)
-    bits = np.uint32(np.uint32(_bits(lifted) - gap + (noise >> 19)) >> 13)
+    bits = np.uint32(np.uint32(_bits(lifted) - gap + np.uint32(_noise(key, index) >> 3)) >> 13)
     if not size <= np.float32(65504):
         bits = np.uint32(0x7C00) if size >= np.float32(65520) else np.uint32(0x7BFF)
         bits = bits if size == size else np.uint32(0x7E00)

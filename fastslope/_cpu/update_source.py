@@ -73,8 +73,9 @@ def _access(access: Access, real: str, stochastic: bool) -> str:
         return f"{value} = {real}({f'from_{dtype}({element})' if dtype in HALVES else element})"
     if dtype not in HALVES:
         return f"{element} = {value}"
-    noise = f"{operand}_key + uint32(i * STRIDE)" if stochastic else "NEAREST"
-    return f"{element} = to_{dtype}(float32({value}), uint32({noise}))"
+    rounding = f"{operand}_key, i" if stochastic else "uint32(NEAREST), 0"
+    kind = f"{dtype}_moment" if operand.startswith("moment") else dtype
+    return f"{element} = to_{kind}(float32({value}), {rounding})"
 
 
 def _pointer(access: Access) -> str:

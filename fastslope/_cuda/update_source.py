@@ -80,7 +80,7 @@ def _struct(number: int, loop: Loop, stochastic: bool) -> Iterator[str]:
         if not isinstance(line, Access):
             yield f"const auto {line.name} = {line.text};"
         elif line.stores:
-            key = f"{line.operand}_key + (u32)(i + d * THREADS * N + k) * STRIDE"
+            key = f"noise_at({line.operand}_key, i + d * THREADS * N + k)"
             noise = key if line.operand in keyed else "NEAREST"
             yield f"put({line.operand}[d].items[k], {line.value}, {noise});"
         else:

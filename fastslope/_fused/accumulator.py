@@ -41,7 +41,7 @@ class Accumulator:
         # With a window, `earlier` is only room to compute the value in.
         kept = {"snapshots": buffers["snapshots"]} if window else buffers
         self.parts: dict[str, Part] = {"updates": self.counters, **kept}
-        self.operands = {
+        self.operands: dict[str, Any] = {
             "average_settings": address_of(self._settings),
             "average_counters": self.counters.addresses,
             **{name: buffer.addresses for name, buffer in buffers.items()},

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fastslope import _arrays
 from fastslope._arrays import is_tensor
 from fastslope._cpu.headers import DIFFERENT, MOVED
 from fastslope._devices import Array
@@ -56,11 +57,15 @@ class Runner:
             self._spans, operands["weights"] = weights.spans, weights.addresses
         self._table = Table(self._layout, operands, self._inputs)
         self._guard: Callable[[tuple[Any, ...]], int] = _never
+        self._by_view = False  # whether to expect inputs, such as JAX's, that the guard cannot read
         self._by_dtypes: dict[tuple[str, ...], list[Any]] = {}
 
     def run(self, given: tuple[Any, ...], argument: float) -> None:
         """`given` has all arrays of the first input, then those of the next."""
         outcome = self._guard(self._watched + given)
+        if outcome == DIFFERENT and self._by_view:
+            views = tuple(item if describer(item) else self._view(item) for item in given)
+            outcome = self._guard(self._watched + views)
         if outcome == DIFFERENT or (outcome == MOVED and self._exclusive):
             self._check_and_run(given, argument)
         else:
@@ -69,6 +74,10 @@ class Runner:
             announce_writes(self._tensors)
         if self._writes_tensors:
             announce_writes(list(filter(is_tensor, given)))
+
+    def _view(self, item: Any) -> Any:
+        found = _arrays.view(self._inputs[0], item)
+        return item if found is None else found[0]
 
     def _check_and_run(self, given: tuple[Any, ...], argument: float) -> None:
         layout, weights, guard = self._layout, self._weights, self._guard
@@ -104,6 +113,7 @@ class Runner:
                 if guard(watched) == DIFFERENT:
                     raise RuntimeError(f"{self._inputs[0]} was changed while it was being checked")
             self._guard, self._run = guard, self._sequence(launches)
+            self._by_view = not self._write and not all(map(describer, given))
             self._run(argument, source)
             for view, staged in detours if self._write else ():
                 as_bits(view)[...] = as_bits(staged)

@@ -1,7 +1,6 @@
 """One norm for optimizers that each own a shard of the weights."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 from fastslope import _checks
@@ -9,9 +8,7 @@ from fastslope._devices import Array, Device
 from fastslope._fused.pipeline import HUGE_UNIT
 
 
-def reduce_squares(
-    all_reduce: Callable[..., Any], device: Device, squares: Array, source: Any
-) -> None:
+def reduce_squares(all_reduce: Any, device: Device, squares: Array, source: Any) -> None:
     """Replaces this rank's sums of squares with all ranks'.
 
     That is one call of `all_reduce`, and a second, on every rank alike, if the sum is infinite.
