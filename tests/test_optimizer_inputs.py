@@ -195,10 +195,19 @@ def test_unaligned_gradients_and_array_subclasses(tmp_path):
     assert weights.tolist() == [-3, -3]
 
 
+@pytest.mark.skipif(
+    not np.from_dlpack(np.zeros(1)).flags.writeable, reason="this NumPy's DLPack is read-only"
+)
 def test_any_dlpack_producer_is_updated_in_place():
     class Producer:
         def __init__(self, array):
-            self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+            self.array = array
+
+        def __dlpack__(self, **options):
+            return self.array.__dlpack__(**options)
+
+        def __dlpack_device__(self):
+            return self.array.__dlpack_device__()
 
     weights, grad = np.zeros(3), np.ones(3)
     optimizer = fs.SGD(Producer(weights), lr=1.0)

@@ -214,7 +214,9 @@ def test_float16_does_not_round_up_to_infinity(device):
 def test_rounding_follows_the_seed(device):
     def run(seed):
         weights = device.put(np.ones(100), BFLOAT16)
-        fs.SGD(weights, lr=1e-3, seed=seed).step(device.put(np.ones(100), BFLOAT16))
+        optimizer = fs.SGD(weights, lr=1e-3, seed=seed)
+        for _ in range(10):
+            optimizer.step(device.put(np.ones(100), BFLOAT16))
         return device.get(weights)
 
     assert np.array_equal(run(1), run(1)) and not np.array_equal(run(1), run(2))

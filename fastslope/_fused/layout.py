@@ -35,7 +35,7 @@ def float_view(name: str, value: Any) -> tuple[Array, Device, str]:
     """A view of an array of floats, its device and the name of its dtype."""
     if _arrays.is_tensor(value) and _outgrows_storage(value):
         raise ValueError(f"{name} reaches past its storage, which has been resized or freed")
-    found = _arrays.view(name, value)
+    found = _arrays.view(name, np.asarray(value) if isinstance(value, np.generic) else value)
     if found is None:
         raise TypeError(f"{name} must be an array, got {type(value).__name__}")
     array, device = found
