@@ -16,6 +16,8 @@ def number(name: str, value: Any) -> float:
     """Any Python, NumPy or framework real scalar as a float; NaN and infinities pass."""
     if isinstance(value, float):
         return float(value)
+    if value is np.ma.masked:  # whose item() is 0
+        return math.nan
     try:  # item() also reads a tensor that requires grad, on which float() warns
         plain = value.item() if hasattr(value, "item") else value
     except (ValueError, RuntimeError, TypeError) as error:

@@ -27,11 +27,7 @@ def floats(name: str, values: Any, halves: bool = False) -> tuple[Array, Device]
             return np.frombuffer(struct.Struct(f"{len(values)}d").pack(*values)), CPU
         except struct.error:
             pass
-    if isinstance(values, np.ma.MaskedArray):
-        return np.where(values.mask, np.nan, floats(name, values.data)[0]), CPU
-    array, device = _arrays.view(name, values) or (_from_sequence(name, values), CPU)
-    if device is CPU:
-        array = np.asarray(array)
+    array, device = as_array(name, values)
     if array.dtype in _FLOATS:
         return array, device
     if halves and device is not CPU and array.dtype.name in ("float16", "bfloat16"):
@@ -45,6 +41,14 @@ def floats(name: str, values: Any, halves: bool = False) -> tuple[Array, Device]
         raise TypeError(f"{name} must be a sequence or array of real numbers, got {found}")
     with device.active(values):
         return array.astype(np.float64), device
+
+
+def as_array(name: str, values: Any) -> tuple[Array, Device]:
+    """In their own dtype, but for masked entries, which become NaN."""
+    if isinstance(values, np.ma.MaskedArray):
+        return np.where(values.mask, np.nan, floats(name, values.data)[0]), CPU
+    array, device = _arrays.view(name, values) or (_from_sequence(name, values), CPU)
+    return np.asarray(array) if device is CPU else array, device
 
 
 def _from_sequence(name: str, values: Any) -> np.ndarray:

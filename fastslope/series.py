@@ -33,9 +33,20 @@ def fit(y: Any, *, x: Any = None, quantile_discard: float = 0.0, axis: int = -1)
     rows = Rows("y", y, axis)
     device = rows.device
     with device.active(y):
+        x, origin = (None, 0) if x is None else _from_origin(x)
         positions = None if x is None else _positions(x, rows)
-        tables = device.backend("series").fit(device, rows.series, positions, quantile)
-        return from_tables(tables, rows.shape)
+        counts, estimates = device.backend("series").fit(device, rows.series, positions, quantile)
+        if origin:
+            estimates[1] -= estimates[0] * float(origin)
+        return from_tables((counts, estimates), rows.shape)
+
+
+def _from_origin(x: Any) -> tuple[Any, int]:
+    """Integers too large for a float, such as nanosecond timestamps, counted from the least."""
+    array, device = _values.as_array("x", x)
+    if device is CPU and array.dtype.kind in "iu" and array.size and array.min() > 2**52:
+        return array - array.min(), int(array.min())
+    return array, 0
 
 
 def _positions(x: Any, rows: Rows) -> Array:

@@ -210,6 +210,16 @@ def test_containers(rng, container):
 def test_masked_values_are_left_out():
     trend = fs.fit(np.ma.array([4, 3, 99, 1], mask=[0, 0, 1, 0]))
     assert (trend.n, trend.nonfinite, trend.slope) == (3, 1, pytest.approx(-1))
+    running = fs.RunningTrend()
+    for value in np.ma.array([4, 3, 99, 1], mask=[0, 0, 1, 0]):
+        running.push(value)
+    assert running.trend() == trend
+
+
+def test_x_as_nanosecond_timestamps():
+    first, i = 1_700_000_000_000_000_000, np.arange(100)
+    trend = fs.fit(2 * i, x=first + i)
+    assert (trend.slope, trend.intercept) == (2, -2 * first)
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
