@@ -47,7 +47,10 @@ class SVRG(Optimizer):
                     layout, operands, ["full_grad"], _anchor_plans, weights=self._weights
                 )
             self._runners["anchor"].run(given, scale)
-            self._ready = True
+            first, self._ready = not self._ready, True
+            # No step has been possible since these, and a rollback must be able to go on.
+            for snapshot in list(self._early_snapshots) if first else ():
+                snapshot.capture()
 
     @property
     def anchor_weights(self) -> Any:

@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 
@@ -165,3 +167,24 @@ def test_a_window_forgets_a_nan():
 def test_a_bad_option_is_named(kind, option):
     with pytest.raises(ValueError, match=next(iter(option))):
         kind(**option)
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_state_and_rollbacks_see_through_a_swap(device, fused):
+    weights, average = device.put([1.0, 1.0]), fs.Polyak()
+    optimizer = fs.SGD(weights, lr=1, average=average if fused else None)
+    pilot = fs.Autopilot(optimizer, monitor="validation")
+    for _ in range(3):
+        optimizer.step(device.put([1.0, 1.0]))
+        if not fused:
+            average.update(weights)
+    with average.swapped(weights):
+        assert device.get(weights).tolist() == [-1, -1]
+        assert optimizer.state_dict()["weights"][0].tolist() == [-2, -2]
+        pilot.validate(1.0)
+        with pytest.raises(RuntimeError, match="hold an average"):
+            pickle.dumps(optimizer)
+    optimizer.step(device.put([np.nan, np.nan]))
+    with average.swapped(weights):
+        assert pilot.validate(np.nan).kind == "rollback"
+    assert device.get(weights).tolist() == [-2, -2]

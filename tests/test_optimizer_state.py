@@ -176,3 +176,16 @@ def test_damage_to_any_field_is_refused_and_changes_nothing(junk, window):
 def test_state_of_another_optimizer_is_refused(other, message):
     with pytest.raises(ValueError, match=message):
         fs.Adam(np.ones(2)).load_state_dict(other().state_dict())
+
+
+def test_svrg_keeps_its_first_anchor_through_a_rollback_to_the_start():
+    weights = np.ones(2)
+    optimizer = fs.SVRG(weights, lr=3.0)
+    pilot = fs.Autopilot(optimizer)
+    optimizer.anchor(weights.copy())
+    for _ in range(200):
+        loss = weights @ weights / 2
+        optimizer.step(weights.copy(), optimizer.anchor_weights.copy())
+        pilot.step(loss)
+    assert pilot.events[0].kind == "rollback"
+    assert loss < 1e-9

@@ -13,7 +13,7 @@ from fastslope._fused import averaging
 from fastslope._fused.buffers import Buffer, Counters, Part, together
 from fastslope._fused.layout import ITEMSIZE, Layout, Slot, Structure, address_of, as_bits, working
 from fastslope._fused.runner import Runner
-from fastslope._fused.weights import announce_writes, checked_view
+from fastslope._fused.weights import announce_writes, checked_view, place, set_aside
 from fastslope._stateful import Commit, State
 
 
@@ -71,8 +71,14 @@ class Accumulator:
         with device.active(given[0]):
             backups = [bits.copy() for bits in originals]
         self._read_into(given, count)
+        # An average swapped in over another leaves the first backups as the true values.
+        pairs = zip(map(place, originals), backups, strict=True)
+        ours = {key: backup for key, backup in pairs if key not in set_aside}
+        set_aside.update(ours)
 
         def swap_back() -> None:
+            for key in ours:
+                del set_aside[key]
             targets = self._bits(given)  # anew, in case their owner has moved them
             with device.active(given[0]):
                 for target, backup in zip(targets, backups, strict=True):

@@ -2,6 +2,7 @@
 
 import copy
 import threading
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
@@ -46,6 +47,7 @@ class OptimizerState(Stateful):
         self._single = self._structure.kind == "array"
         self._state_dtype = self._checked_state_dtype(state_dtype)
         self._average, self._all_reduce = average, all_reduce
+        self._early_snapshots: weakref.WeakSet[Any] = weakref.WeakSet()  # from before `_ready`
         self._lock = threading.RLock() if average is None else average._lock
         # Nothing in these is ever dropped: a captured CUDA graph may still point at it.
         self._buffers: dict[str, Buffer] = {}
@@ -185,6 +187,8 @@ class OptimizerState(Stateful):
     def __getstate__(self) -> dict[str, Any]:
         """The weights go as objects, so a model copied with its optimizer stays tied to it."""
         with self._lock:
+            if self._weights.swapped:
+                raise RuntimeError("cannot copy an optimizer while its weights hold an average")
             return {
                 "weights": self._structure.pack(self._weights.given),
                 "lr": self._rate.source,

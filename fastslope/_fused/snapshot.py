@@ -39,7 +39,12 @@ class Snapshot:
                     if name not in self._parts:
                         self._parts[name] = part.twin()
                     self._parts[name].memory[...] = part.memory
-            self._ready, self._captured = optimizer._ready, True
+            self._mark_captured(optimizer._ready)
+
+    def _mark_captured(self, ready: bool) -> None:
+        self._ready, self._captured = ready, True
+        early = self._optimizer._early_snapshots
+        (early.discard if ready else early.add)(self)
 
     def restore(self) -> None:
         if not self._captured:
@@ -80,7 +85,8 @@ class Snapshot:
             raise ValueError(f"the snapshot's state lacks {', '.join(sorted(missing))}")
 
         def adopt() -> None:
-            self._parts, self._ready, self._captured = parts, ready, True
+            self._parts = parts
+            self._mark_captured(ready)
 
         return together(
             self._weights.loading("weights", state["weights"]),

@@ -12,6 +12,13 @@ from fastslope._devices import Array
 from fastslope._fused.guard import describer
 from fastslope._fused.layout import Layout, Structure, address_of, as_bits, float_view
 
+# By `place`: the true values of weights that hold an average for now.
+set_aside: dict[tuple[Any, ...], Array] = {}
+
+
+def place(array: Array) -> tuple[Any, ...]:
+    return address_of(array), array.shape, array.strides
+
 
 def checked_view(
     layout: Layout, name: str, index: int, value: Any, writes: bool
@@ -83,13 +90,24 @@ class Weights:
         ]
         if (shared := first_overlap(labelled)) is not None:
             raise ValueError(f"{shared[0]} and {shared[1]} overlap; pass tied weights only once")
-        self.views, self.bits = views, list(map(as_bits, views))
+        self.views, self._bits = views, list(map(as_bits, views))
         self.addresses = list(map(address_of, views))
         self.spans = np.array(sorted(item[:2] for item in labelled), np.int64).reshape(-1, 2)
         self.watched = tuple(
             item if describer(item) else view for item, view in zip(self.given, views, strict=True)
         )
         self._seen = self._described()
+
+    @property
+    def bits(self) -> list[Array]:
+        """Where the weights' own values are, even while an average is swapped into them."""
+        return (
+            [set_aside.get(place(bits), bits) for bits in self._bits] if set_aside else self._bits
+        )
+
+    @property
+    def swapped(self) -> bool:
+        return any(place(bits) in set_aside for bits in self._bits)
 
     def _described(self) -> list[Any]:
         return [describer(item)(item) for item in self.watched]  # type: ignore[misc]
