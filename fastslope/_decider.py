@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fastslope import _checks
+from fastslope._readback import CAPACITY
 from fastslope._record import Record, saved_record
 from fastslope._snapshots import Snapshots
 from fastslope._stages import Stages, saved_stages
@@ -21,7 +22,7 @@ _MOST_FAILURES = 10  # rollbacks with no calm stretch between them
 _EARLY = 3  # patiences, within which starting over is affordable
 _CALM = 256  # the fewest steps that end a series of failures
 _LARGEST_CUT = 10.0
-_COUNTS = ("steps", "validations", "began", "failures", "restarts", "verdict_block")
+_COUNTS = ("steps", "validations", "began", "failures", "restarts", "hunches", "verdict_block")
 
 
 class Decider:
@@ -32,6 +33,7 @@ class Decider:
         self._use(stages)
         self._record = Record(stages.horizon)
         self._steps = self._validations = self._failures = self._restarts = 0
+        self._hunches = 0  # restarts of a run that may only have been fine-tuning
         self._began = 0  # the step at which the weights last were the starting ones
         self._verdict_block = 0  # the block at whose end an early drop is judged
         self._best_validation = math.inf
@@ -110,7 +112,10 @@ class Decider:
             record.best = record.first = record.early = math.inf
             self._snapshots.pinned &= not self._on_loss
             return None
-        return self._fail(f"the loss has gone to {loss:.4g} and is not coming back")
+        cause = f"the loss has gone to {loss:.4g} and is not coming back"
+        if self._began and self._snapshots.advanced and self._on_loss and self._may_restart():
+            return self._restart(cause, self.lr / _LARGEST_CUT)  # the last cut was not enough
+        return self._fail(cause)
 
     def _on_block(self) -> Event | None:
         record, snapshots, stages = self._record, self._snapshots, self._stages
@@ -159,7 +164,15 @@ class Decider:
         if crept_up:
             record.best = math.inf  # measured afresh, in case it was the data that changed
             return self._restart(cause, lr) if early else self._roll_back(cause, lr)
-        if early and self._on_loss:
+        if early and self._on_loss and record.size == CAPACITY:
+            # A network that is dead from its first steps looks like one that began at its optimum.
+            if (
+                not self._hunches
+                and record.learnt_little()
+                and (self._began or record.was_jolted())
+            ):
+                self._hunches += 1
+                return self._restart("the loss has hardly fallen since a bad start", lr)
             self._verdict_block = record.count + 1 + record.trial
         self.optimizer.lr = lr
         return self._report("drop", trend, f"{cause}; the rate drops to {lr:.3g}")

@@ -15,7 +15,7 @@ from fastslope._stateful import State
 _OPENING = 128  # the steps after which a start is first judged
 _BLOCKS = 32  # how many are remembered
 _HEAD = 8
-_MARKS = ("first", "peak", "early", "best")
+_MARKS = ("first", "jolt", "peak", "early", "best")
 _SERIES = ("block", "earlier", "levels", "spreads")
 
 
@@ -29,6 +29,7 @@ class Record:
         self.trial = min(self.quarter, _BLOCKS // 2)  # the blocks that show what a drop gained
         self._opening = math.ceil(_OPENING / self.size)
         self.first = math.inf  # the loss of the starting weights
+        self.jolt = math.inf  # the highest of the first few losses
         self.peak = math.inf  # the second highest loss of the first block
         self.early = math.inf  # the level after a quarter of the patience
         self.best = math.inf  # the lowest level of a block
@@ -52,6 +53,7 @@ class Record:
         self.spreads.append(spread)
         if self.first == math.inf:
             self.first, self.peak = self.block[0], sorted(self.block)[-2]
+            self.jolt = max(self.block[:_HEAD])
         if self.count == self.quarter and self.early == math.inf:
             self.early = _mean(self.levels[-(self.quarter // 2) :])
         self.earlier += self.block
@@ -116,6 +118,15 @@ class Record:
         usual = max(10 * spread, 2 * (self.first - level), max(self.earlier) - level)
         return self.peak - max(self.first, level) > 2 * usual
 
+    def was_jolted(self) -> bool:
+        """Whether one of the first losses towered over all the recent ones."""
+        level = median(self.earlier)
+        usual = max(max(self.earlier) - level, self.first - level, self.spreads[-1])
+        return self.jolt - max(self.first, level) > 5 * usual
+
+    def learnt_little(self) -> bool:
+        return self.first - median(self.levels[-4:]) < 2 * median(self.spreads[-4:])
+
     def drop_against_training(self, suspect: bool) -> float:
         """What the drop just tried gained, over what training had gained since the early level.
 
@@ -125,7 +136,7 @@ class Record:
         `suspect` for having failed already.
         """
         before, after = self.levels[-2 * self.trial : -self.trial], self.levels[-self.trial :]
-        if len(before) < self.trial or self.size < CAPACITY:
+        if len(before) < self.trial:
             return 0.0
         spread = median(self.spreads[-self.trial :])
         noise = max(0.4 * spread, 6 * _scatter(after)) / math.sqrt(self.trial)  # 3 standard errors

@@ -162,6 +162,7 @@ def ruins():
     return {
         "worse than at the start": np.where(t, 30 + 100 * noise, 2.3)[:128],
         "start ever since": np.append([2.3, 14, 60, 130], 6 + 20 * noise[4:32]),
+        "hardly fallen": (0.5 + noise + t / 1e5 + 9 * (t == 3))[:2016],
         "lost that ground": (2.3 + noise - np.minimum(t / 20, 1) * np.exp(-t / 100))[:480],
         "threw the loss": (2.3 + noise + np.where(t, 500 * 0.7**t, 0))[:256],
         "crept away": (1 + noise + np.exp(-t / 30) + t / 8000)[:2016],
@@ -178,6 +179,16 @@ def test_a_run_ruined_without_a_nan_starts_over(cause, scale, offset):
     assert (event.kind, event.step, trainer.age) == ("rollback", len(ruins()[cause]), 0)
     assert cause in event.reason
     assert event.lr == pytest.approx(0.1)
+
+
+def test_a_flat_loss_after_a_bad_start_is_given_one_more_try(rng):
+    pilot = Trainer().run([math.nan, *rng.normal(size=20_000)]).pilot
+    assert kinds(pilot) == ["rollback", "rollback", *SCHEDULE]
+
+
+def test_a_young_run_that_rises_after_a_bad_start_starts_over():
+    trainer = Trainer().run([math.nan, *falling(1000), *[9.0] * 12])
+    assert ([event.lr for event in trainer.pilot.events], trainer.age) == ([0.1, 0.01], 0)
 
 
 def test_restarts_can_be_forbidden():

@@ -104,6 +104,20 @@ def patch_autoencoder():
     return Problem(patches, patches, (16, 4, 16), decay=1e-4)
 
 
+def digits_completion():
+    """The lower half of a digit from its upper half."""
+    images = datasets.load_digits().data / 16
+    return Problem(images[:, :32], images[:, 32:], (24, 24), decay=3e-5, batch=16)
+
+
+def colour_classifier():
+    """Which of eight bands of a photograph a pair of neighbouring pixels is from."""
+    photo = datasets.load_sample_image("china.jpg")[:424:4, ::4]
+    pairs = photo.reshape(-1, 6)
+    bands = one_hot(np.arange(len(pairs)) * 8 // len(pairs))
+    return Problem(standard(pairs), bands, (16, 16, 16), softmax=True)
+
+
 DEVELOPMENT = (
     digits_linear,
     digits_classifier,
@@ -111,6 +125,9 @@ DEVELOPMENT = (
     digits_autoencoder,
     characters,
     photo_regression,
+    cancer_classifier,
+    patch_autoencoder,
 )
-HELD_ASIDE = (cancer_classifier, patch_autoencoder)
+# No default has been changed in the light of these.
+HELD_ASIDE = (digits_completion, colour_classifier)
 PROBLEMS = {make.__name__: functools.cache(make) for make in DEVELOPMENT + HELD_ASIDE}
