@@ -327,3 +327,10 @@ def test_sources_that_are_not_logs():
         read_log(io.StringIO("1\n"))
     with pytest.raises(TypeError, match="column"):
         read_log(io.BytesIO(b"1\n"), 1)
+
+
+@pytest.mark.parametrize("heading", ["Validation", "=== Evaluation results ==="])
+def test_a_bare_loss_under_a_held_out_heading_is_another_series(heading):
+    text = "".join(f"loss: {3 - i}.5\nloss: {3 - i}.25\n{heading}\n  loss: 9.0\n" for i in range(2))
+    assert read_log(io.BytesIO(text.encode())).losses.tolist() == [3.5, 3.25, 2.5, 2.25]
+    assert read_log(io.BytesIO(text.encode()), "validation loss").losses.tolist() == [9, 9]

@@ -26,6 +26,8 @@ _TOKEN = re.compile(
     r"(?:(?:tensor|Tensor|tf\.Tensor|Array|array|np\.float\d\d)\()?[\['\"]? {0,9}"
     rf"(?P<value>(?>{NUMBER})(?:(?<![a-zA-Z])\w+)?)(?![\w]|:\d))?"
 )
+_HEADING = r"^[^\w\n]*(valid\w*|eval\w*|test(?:ing)?)(?: results| metrics| set)?[^\w\n]*$"
+_HEADED_LOSS = re.compile(rf"{_HEADING}\n[^\w\n]*(?=loss\b)", re.IGNORECASE | re.MULTILINE)
 _NOT_NAMES = {"info", "debug", "warning", "and", "with", "the", "at", "done", "finished"}
 
 _ZEROS = bytes.maketrans(b"123456789", b"000000000")
@@ -83,6 +85,11 @@ def read_fields(text: str) -> Table:
     seen: dict[bytes, int] = {}
     first_row = pl.Series(np.fromiter(map(seen.setdefault, shapes, itertools.count()), np.int64))
     examples = list(seen.values())
+    if lines.gather(examples).str.contains(f"(?i){_HEADING}").any():
+        # A bare loss under a line such as "Validation:" belongs to it. Lines keep their numbers.
+        joined, found_any = _HEADED_LOSS.subn("\nvalidation ", text)
+        if found_any:
+            return read_fields(joined)
     kinds: dict[str, dict[Any, list[Span]]] = {}
     for row, line in zip(examples, lines.gather(examples), strict=True):
         found = list(fields(line))
