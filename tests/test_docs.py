@@ -1,5 +1,6 @@
 """The manual's examples run as they are written."""
 
+import doctest
 import importlib.util
 import re
 import subprocess
@@ -29,6 +30,20 @@ def test_blocks_run_and_links_resolve(page, tmp_path, monkeypatch):
         if importlib.util.find_spec(module) is None:
             pytest.skip(f"{module} is not installed")
     exec(compile(code, str(page), "exec"), {"__name__": "example"})
+
+
+@pytest.mark.parametrize(
+    "module",
+    [
+        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+        for path in sorted(ROOT.glob("fastslope/**/*.py"))
+        if b">>> " in path.read_bytes()
+    ],
+)
+def test_docstrings(module):
+    """A module of an extra that is not installed is skipped."""
+    failed, attempted = doctest.testmod(pytest.importorskip(module))
+    assert failed == 0 < attempted
 
 
 def test_the_reference_has_every_public_name():
