@@ -1,21 +1,23 @@
 """Schedules the rate, rolls back and stops, with nothing to tune."""
 
+import copy
 import math
 from collections.abc import Callable, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from fastslope import _checks
-from fastslope._decider import Decider
-from fastslope._levels import saved_floats
+from fastslope._pilot.decider import Decider
+from fastslope._pilot.levels import saved_floats
+from fastslope._pilot.readback import CAPACITY, Readback
+from fastslope._pilot.snapshots import Snapshots
+from fastslope._pilot.stages import Stages
+from fastslope._pilot.watch import Watch
 from fastslope._ranks import AllReduce, Ranks
-from fastslope._readback import CAPACITY, Readback
-from fastslope._snapshots import Snapshots
-from fastslope._stages import Stages
 from fastslope._stateful import Commit, State, Stateful
 from fastslope._values import HOST_SCALARS
-from fastslope._watch import Watch
 from fastslope.divergence import DivergenceDetector
 from fastslope.events import Event
 
@@ -29,7 +31,9 @@ class Autopilot(Stateful):
     `optimizer.step`. Start too high rather than too low: the rate is never raised.
 
     Args:
-        optimizer: A fastslope optimizer or, with `save` and `restore`, any object with an `lr`.
+        optimizer: A fastslope optimizer or, with `save` and `restore`, any object with an `lr`
+            or a torch optimizer.
+        lr: The first rate, if there is no optimizer. Read the current one from `pilot.lr`.
         patience: The plateau test's window. By default it is 2,000 losses and shortens after a
             drop, or it is 10 validations.
         factor: What a drop multiplies the rate by.
@@ -56,8 +60,9 @@ class Autopilot(Stateful):
 
     def __init__(
         self,
-        optimizer: Any,
+        optimizer: Any = None,
         *,
+        lr: float | None = None,
         patience: int | None = None,
         factor: float = 0.1,
         min_lr: float | None = None,
@@ -73,11 +78,7 @@ class Autopilot(Stateful):
         restore: Callable[[Any], Any] | None = None,
         all_reduce: AllReduce | None = None,
     ) -> None:
-        if not hasattr(optimizer, "lr"):
-            raise TypeError(
-                f"optimizer must have an lr attribute, and a {type(optimizer).__name__} has none; "
-                "for a torch optimizer use fastslope.torch"
-            )
+        optimizer = _with_rate(optimizer, lr)
         if not isinstance(detector, DivergenceDetector | None):
             raise TypeError(f"detector must be a DivergenceDetector, got {type(detector).__name__}")
         options = {
@@ -100,6 +101,7 @@ class Autopilot(Stateful):
         self._ranks = None if all_reduce is None else Ranks(all_reduce)
         self._decider = Decider(optimizer, stages, watch, Snapshots(optimizer, save, restore))
         self._waiting = Readback()
+        self._given = (optimizer, save, restore)
         # Most losses decide nothing, so up to `_room` of them under `_bar` are only collected.
         self._calm: list[float] = []
         self._room, self._bar = 0, math.inf
@@ -185,6 +187,29 @@ class Autopilot(Stateful):
 
         return commit
 
+    def __copy__(self) -> "Autopilot":
+        """Its own decisions and snapshots, for the same optimizer."""
+        shared = {id(given): given for given in self._given}
+        decider, waiting = copy.deepcopy((self._caught_up(), self._waiting), shared)
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _decider=decider, _waiting=waiting, _calm=[])
+        return twin
+
     def __repr__(self) -> str:
         options = ", ".join(f"{name}={value!r}" for name, value in self._decider.options.items())
         return f"{type(self).__name__}({self.optimizer!r}, {options})"
+
+
+def _with_rate(optimizer: Any, lr: float | None) -> Any:
+    """The object whose `lr` to drive."""
+    if (optimizer is None) == (lr is None):
+        raise TypeError("give either an optimizer or lr=")
+    if optimizer is None:
+        return SimpleNamespace(lr=_checks.real("lr", lr, 0, ends="()"))
+    if hasattr(optimizer, "lr"):
+        return optimizer
+    if hasattr(optimizer, "param_groups"):
+        from fastslope.torch._rates import Rates
+
+        return Rates(optimizer)
+    raise TypeError(f"optimizer must have an lr attribute; a {type(optimizer).__name__} has none")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fastslope import _checks, _values
-from fastslope._levels import level_and_spread, median, saved_floats
+from fastslope._pilot.levels import level_and_spread, median, saved_floats
 from fastslope._stateful import Commit, State, Stateful, require_same
 from fastslope.running_trend import RunningTrend
 
@@ -16,7 +16,7 @@ _LARGEST = sys.float_info.max
 _FEWEST = 8  # losses from which a level is first measured
 _IN_A_ROW = 3  # losses under the bar that end a rise
 _MAX_WINDOW = 10_000
-_MARKS = ("first", "highest", "ceiling", "bar", "steep")
+_MARKS = ("first", "second", "highest", "ceiling", "bar", "steep")
 
 
 class DivergenceDetector(Stateful):
@@ -58,7 +58,7 @@ class DivergenceDetector(Stateful):
         self._count = 0  # of calm losses, when the bar is next set
         self._left = _FEWEST  # until then
         self._lasting = False
-        self._first = self._highest = -math.inf
+        self._first = self._second = self._highest = -math.inf
         self._ceiling = self._bar = self._steep = _LARGEST
         self._plain = None if self._probability is None else RunningTrend(self._window)
 
@@ -112,7 +112,7 @@ class DivergenceDetector(Stateful):
     def _set_bar(self) -> None:
         calm, window = self._calm, self._window
         if not self._count:
-            self._first, self._count = calm[0], _FEWEST
+            self._first, self._second, self._count = calm[0], calm[1], _FEWEST
         count = self._count - self._left
         del calm[: -min(max(count // 2, _FEWEST), window)]
         latter = sorted(calm[-(window // 2) :])
@@ -131,7 +131,9 @@ class DivergenceDetector(Stateful):
         margin = self._spreads * spread
         if 2 * count >= window:
             self._ceiling = min(self._ceiling, middle + 3 * margin)
-        self._bar = min(self._ceiling, level + margin, self._first + 50 * margin)
+        # A rise in the first steps leaves no quiet past. One low loss says less than two.
+        start = min(self._first + 50 * margin, max(self._first, self._second) + 5 * margin)
+        self._bar = min(self._ceiling, level + margin, start)
         self._steep = self._bar + max(3 * margin, fall / 4)
         self._left = min(max(count // 8, 4), window // 2)
         self._count = count + self._left

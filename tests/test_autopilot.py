@@ -1,3 +1,4 @@
+import copy
 import logging
 import math
 import queue
@@ -31,7 +32,7 @@ def test_r1_nan_at_the_first_step_brings_the_initial_weights_back():
     np.testing.assert_array_equal(weights, np.arange(5))
 
 
-@pytest.mark.parametrize("poisoned", [500, 760, 780, 1000])
+@pytest.mark.parametrize("poisoned", [500, 767, 768, 1000])
 def test_r2_nan_well_into_a_run_restores_a_whole_snapshot(poisoned):
     run, history = Regression(0.002, patience=300), []
     for t in range(poisoned):
@@ -238,6 +239,62 @@ def test_a_rise_that_the_good_weights_share_is_accepted():
     assert trainer.age > 1500
 
 
+@pytest.mark.parametrize("trouble", [[math.nan], [9.0] * 12])
+def test_trouble_at_any_step_of_a_young_run_loses_little(trouble):
+    for healthy in range(490, 560):
+        trainer = Trainer().run(falling(healthy) + trouble)
+        assert kinds(trainer.pilot) == ["rollback"]
+        assert healthy - 290 < trainer.age <= healthy
+
+
+@pytest.mark.parametrize("trouble", [[math.nan], [9.0] * 12])
+def test_a_snapshot_with_no_good_loss_is_given_up_when_it_fails_again(trouble):
+    assert Trainer().run(falling(512) + trouble * 2).age == 0
+    assert Trainer().run(falling(513) + trouble * 2).age >= 512
+
+
+def test_recurring_bad_batches_leave_the_schedule_to_finish(rng):
+    losses = rng.normal(size=20_000) + 9 * np.exp(-np.arange(20_000) / 100)
+    losses[299::300] = math.nan
+    trainer = Trainer().run(losses)
+    assert trainer.pilot.done
+    assert kinds(trainer.pilot).count("drop") == 3
+    assert trainer.optimizer.lr == pytest.approx(0.25e-3)
+    assert trainer.age > 1500
+
+
+def test_a_copy_decides_for_itself():
+    trainer = Trainer().run([1.0] * 10)
+    assert copy.copy(trainer.pilot).step(math.nan).step == 11
+    assert (trainer.pilot.events, trainer.age) == ([], 0)
+    assert trainer.pilot.step(math.nan).step == 11
+
+
+def test_the_pilot_can_hold_the_rate_itself():
+    pilot = fs.Autopilot(lr=2.0, save=dict, restore=lambda _: None)
+    assert pilot.step(math.nan).lr == pilot.lr == 0.2
+    with pytest.raises(TypeError, match="either an optimizer or lr"):
+        fs.Autopilot(pilot.optimizer, lr=1.0)
+
+
+def test_a_torch_optimizer_works_with_callbacks():
+    torch = pytest.importorskip("torch")
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=2.0)
+    pilot = fs.Autopilot(optimizer, save=optimizer.state_dict, restore=optimizer.load_state_dict)
+    assert [pilot.step(math.nan).lr for _ in range(2)] == pytest.approx([0.2, 0.02])
+    assert optimizer.param_groups[0]["lr"] == pilot.lr
+
+
+def test_weights_that_the_last_update_spoilt_are_not_captured(device):
+    weights = device.put([0.0, 0.0])
+    pilot = fs.Autopilot(fs.SGD({"w": weights}, lr=1.0))
+    for step, loss in enumerate(falling(512), 1):
+        weights[...] = device.put([step, step if step < 512 else math.nan])
+        pilot.step(loss)
+    pilot.step(math.nan)
+    assert device.get(weights).tolist() == [256, 256]
+
+
 def test_failures_far_apart_do_not_compound():
     trainer = Trainer().run([*falling(9000)[:3000], math.nan, *falling(9000)[3000:], math.nan])
     assert [event.lr for event in trainer.pilot.events] == [0.5, 0.25]
@@ -348,10 +405,10 @@ def test_device_losses_are_read_once_in_32_steps():
 
 
 @pytest.mark.parametrize("bad", [255, 256, 287, 288, 300])
-def test_unread_device_losses_prove_no_snapshot(cuda, bad):
+def test_a_late_rollback_goes_to_before_the_bad_loss(cuda, bad):
     trainer = Trainer().run(cuda.put(falling(bad) + [math.nan] * (32 - bad % 32)))
     assert [(event.kind, event.step) for event in trainer.pilot.events] == [("rollback", bad + 1)]
-    assert 0 <= trainer.age <= bad - 8
+    assert bad - 256 <= trainer.age <= bad
 
 
 def test_poll_reads_what_is_waiting(cuda):

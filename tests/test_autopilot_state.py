@@ -93,6 +93,13 @@ def test_a_callbacks_state_keeps_its_types_in_a_file(tmp_path):
         reloaded({1}, tmp_path / "pilot.zip")
 
 
+@pytest.mark.parametrize("library", ["numpy", "jax.numpy"])
+def test_bfloat16_and_jax_arrays_go_through_a_file(tmp_path, library):
+    xp, half = pytest.importorskip(library), pytest.importorskip("ml_dtypes").bfloat16
+    saved = [xp.asarray([1.5, 3e38], dtype=half), xp.arange(2)]
+    assert repr(reloaded(saved, tmp_path / "pilot.zip")) == repr(saved)
+
+
 def test_a_torch_state_dict_goes_through_a_file(tmp_path):
     torch = pytest.importorskip("torch")
     saved = torch.nn.BatchNorm1d(3).state_dict()

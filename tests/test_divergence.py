@@ -101,6 +101,11 @@ def test_rises_with_no_quiet_past_are_caught(losses, within):
     assert alarms(losses)[0] < within
 
 
+@pytest.mark.parametrize("start", [2, 3, 5, 7])
+def test_a_noisy_jump_in_the_first_steps_is_caught(rng, start):
+    assert alarms(rng.normal(2, 0.1, 100) + 4 * (np.arange(100) >= start))
+
+
 def test_rounding_errors_after_convergence_are_no_alarm():
     assert alarms([*(1 + 0.5 ** np.arange(300)), *[1 + 1e-7] * 100]) == []
 

@@ -4,13 +4,13 @@ import copy
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
-from fastslope import _checks
-from fastslope._plain import from_plain, to_plain
-from fastslope._record import Record
+from fastslope import _arrays, _checks
+from fastslope._pilot.plain import from_plain, to_plain
+from fastslope._pilot.record import Record
 from fastslope._stateful import Commit, State
 
 _ORIGIN = 0  # the slot that begins with the starting weights
-_FLAGS = ("pinned", "pending", "advanced")
+_FLAGS = ("pinned", "pending", "advanced", "doubtful")
 
 
 class Snapshot(Protocol):
@@ -53,7 +53,8 @@ class CallbackSnapshot:
 class Snapshots:
     """One slot holds good weights, and the other takes a candidate until later losses prove it.
 
-    While `pinned`, the starting weights keep their slot, and stand in if the other is unproved.
+    While `pinned`, the starting weights keep their slot, so a capture replaces the good snapshot.
+    It is then taken only from a calm run, and is `doubtful` until a calm loss has followed it.
     """
 
     def __init__(self, optimizer: Any, save: Any, restore: Any) -> None:
@@ -66,9 +67,10 @@ class Snapshots:
                     )
         elif not hasattr(optimizer, "_snapshot"):
             raise TypeError(
-                f"optimizer is a {type(optimizer).__name__}, not one of fastslope's, "
-                "so it needs save= and restore= callbacks"
+                "without a fastslope optimizer, Autopilot needs save= and restore= callbacks; "
+                "for a torch module, fastslope.torch.Autopilot supplies them"
             )
+        self._optimizer = optimizer
         self._slots: tuple[list[Snapshot], ...] = ([], [])
         for slot in self._slots:
             if hasattr(optimizer, "_snapshot"):
@@ -77,6 +79,7 @@ class Snapshots:
                 slot.append(CallbackSnapshot(save, restore))
         self.pinned, self.pending, self.good = True, False, _ORIGIN
         self.advanced = False  # whether any weights have beaten the starting ones
+        self.doubtful = False
         for part in self._slots[_ORIGIN]:
             part.capture()
 
@@ -85,25 +88,23 @@ class Snapshots:
         """Whether a restore brings back the starting weights, with more restarts possible."""
         return self.pinned and self.good == _ORIGIN
 
-    def review(self, record: Record) -> None:
+    def review(self, record: Record, rising: bool) -> None:
         """Runs after each block. That block proves the candidate taken just before it."""
-        longest = (record.trial + 1) // 2
-        # With one slot free, a capture displaces the last good snapshot, so captures are rare.
-        interval = min(2 ** (record.count.bit_length() - 1), 8 if self.pinned else longest)
-        if not self.pending and record.count % interval:
+        self.doubtful &= rising
+        longest = 8 if self.pinned else (record.trial + 1) // 2
+        if not self.pending and record.count % min(2 ** (record.count.bit_length() - 1), longest):
             return
         beats_start = self.advanced or not self.pinned or record.levels[-1] <= record.first
         if not (beats_start and record.near_best()):
             self.pending = False
         elif self.pending:
             self.trust()
-        else:
+        elif not (self.pinned and self.advanced):
             self.propose()
-
-    def review_early(self, record: Record) -> None:
-        """Runs on a failure. A shorter proof must do if the alternative is to start over."""
-        if self.pending and self.at_origin and self.advanced and record.began_well():
+        elif not rising and _has_finite_weights(self._optimizer):
+            self.propose()
             self.trust()
+            self.doubtful = True
 
     def propose(self) -> None:
         if self.pinned:
@@ -118,7 +119,7 @@ class Snapshots:
     def start_over(self) -> None:
         """Distrusts all but the starting weights, if they are still held."""
         if self.pinned:
-            self.good, self.advanced = _ORIGIN, False
+            self.good, self.advanced, self.doubtful = _ORIGIN, False, False
 
     def restore(self) -> None:
         self.pending = False
@@ -150,6 +151,19 @@ class Snapshots:
             vars(self).update(flags, good=good)
 
         return commit
+
+
+def _has_finite_weights(optimizer: Any) -> bool:
+    """The last update is in no loss yet. Another trainer's weights cannot be seen."""
+    weights = optimizer.weights if hasattr(optimizer, "_snapshot") else []
+    if not isinstance(weights, list | tuple):
+        weights = list(weights.values()) if isinstance(weights, Mapping) else [weights]
+    for given in weights:
+        array, device = _arrays.view("weights", given)  # type: ignore[misc]
+        with device.active(given):
+            if not device.xp.isfinite(array).all():
+                return False
+    return True
 
 
 def _needed(pinned: bool, pending: bool, good: int) -> set[int]:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from fastslope import _checks
-from fastslope._levels import level_and_spread, median, rounding, saved_floats
-from fastslope._readback import CAPACITY
+from fastslope._pilot.levels import level_and_spread, median, rounding, saved_floats
+from fastslope._pilot.readback import CAPACITY
 from fastslope._stateful import State
 
 _OPENING = 128  # the steps after which a start is first judged
@@ -72,11 +72,6 @@ class Record:
     def above_start(self) -> bool:
         """By more than a lucky first loss can explain."""
         return self.count >= 8 and min(self.levels[-4:]) - self.first > 3 * max(self.spreads[-4:])
-
-    def began_well(self) -> bool:
-        """Whether the unfinished block's first losses were as low as those before them."""
-        head = self.block[:_HEAD]
-        return len(self.block) > _HEAD and median(head) <= self.levels[-1] + self.spreads[-1] / 2
 
     def blew_up(self) -> bool:
         """Whether the first block or the opening has just ended, all well above the first loss.

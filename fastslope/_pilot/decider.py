@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from fastslope import _checks
-from fastslope._readback import CAPACITY
-from fastslope._record import Record, saved_record
-from fastslope._snapshots import Snapshots
-from fastslope._stages import Stages, saved_stages
+from fastslope._pilot.readback import CAPACITY
+from fastslope._pilot.record import Record, saved_record
+from fastslope._pilot.snapshots import Snapshots
+from fastslope._pilot.stages import Stages, saved_stages
+from fastslope._pilot.watch import Watch
 from fastslope._stateful import Commit, State
-from fastslope._watch import Watch
 from fastslope.events import Event, announce
 from fastslope.series import fit
 from fastslope.trend import Trend
@@ -21,8 +21,19 @@ from fastslope.trend import Trend
 _MOST_FAILURES = 10  # rollbacks with no calm stretch between them
 _EARLY = 3  # patiences, within which starting over is affordable
 _CALM = 256  # the fewest steps that end a series of failures
+_SUDDEN = 64  # calm steps after which a NaN may be a bad batch's doing
+_MOST_MISHAPS = 2  # of those, that lower the rate
 _LARGEST_CUT = 10.0
-_COUNTS = ("steps", "validations", "began", "failures", "restarts", "hunches", "verdict_block")
+_COUNTS = (
+    "steps",
+    "validations",
+    "began",
+    "failures",
+    "mishaps",
+    "restarts",
+    "hunches",
+    "verdict_block",
+)
 
 
 class Decider:
@@ -32,7 +43,7 @@ class Decider:
         self.optimizer, self._watch, self._snapshots = optimizer, watch, snapshots
         self._use(stages)
         self._record = Record(stages.horizon)
-        self._steps = self._validations = self._failures = self._restarts = 0
+        self._steps = self._validations = self._failures = self._mishaps = self._restarts = 0
         self._hunches = 0  # restarts of a run that may only have been fine-tuning
         self._began = 0  # the step at which the weights last were the starting ones
         self._verdict_block = 0  # the block at whose end an early drop is judged
@@ -102,16 +113,22 @@ class Decider:
         return plateau and self._on_plateau(plateau.trend)
 
     def _on_alarm(self, loss: float) -> Event | None:
-        if not math.isfinite(loss):
-            return self._fail(f"the loss is {loss}")
-        record = self._record
-        since_rollback = record.count * record.size + len(record.block)
-        if self._watch.rise_length() == since_rollback and not record.from_start:
+        record, snapshots, finite = self._record, self._snapshots, math.isfinite(loss)
+        bad = self._watch.rise_length() + (not finite)  # how many of the last losses
+        calm = record.count * record.size + len(record.block) - bad  # since the last rollback
+        snapshots.doubtful &= calm % record.size == 0
+        if snapshots.doubtful and not calm:
+            snapshots.start_over()  # it has failed twice with no good loss to its name
+        elif finite and not calm and not record.from_start:
             # Weights that were good are bad now, so the data has changed and the rate is innocent.
             self._watch.reset()
             record.best = record.first = record.early = math.inf
             self._snapshots.pinned &= not self._on_loss
             return None
+        if not finite:
+            cause = f"the loss is {loss}"
+            sudden = bad == 1 and calm >= _SUDDEN and snapshots.advanced
+            return self._on_mishap(cause) if sudden else self._fail(cause)
         cause = f"the loss has gone to {loss:.4g} and is not coming back"
         if self._began and self._snapshots.advanced and self._on_loss and self._may_restart():
             return self._restart(cause, self.lr / _LARGEST_CUT)  # the last cut was not enough
@@ -130,7 +147,7 @@ class Decider:
             cause = f"the loss reached {record.best * self._sign:.4g} and has lost that ground"
             return self._restart(cause, self.lr / _LARGEST_CUT)
         if record.count * record.size >= max(stages.horizon, _CALM):
-            self._failures = 0
+            self._failures = self._mishaps = 0
         if not self._on_loss:
             return None
         if record.count == self._verdict_block:
@@ -142,7 +159,7 @@ class Decider:
         late = self._steps - self._began > _EARLY * stages.patience + stages.warmup
         if (late or stages.drops) and not self._verdict_block:
             snapshots.pinned = False
-        snapshots.review(record)
+        snapshots.review(record, rising=self._watch.rise_length() > 0)
         return None
 
     def _on_plateau(self, trend: Trend) -> Event:
@@ -177,10 +194,16 @@ class Decider:
         self.optimizer.lr = lr
         return self._report("drop", trend, f"{cause}; the rate drops to {lr:.3g}")
 
+    def _on_mishap(self, cause: str) -> Event:
+        """If lower rates do not end such NaNs, the data is at fault and the schedule goes on."""
+        self._mishaps, self._failures = self._mishaps + 1, 0
+        if self._mishaps <= _MOST_MISHAPS:
+            return self._fail(cause)
+        return self._roll_back(f"{cause} again, as if from a bad batch", self.lr, keep_window=True)
+
     def _fail(self, cause: str) -> Event:
-        """One mishap in a healthy run halves the rate. Each further one cuts it harder."""
+        """One failure in a healthy run halves the rate. Each further one cuts it harder."""
         self._failures += 1
-        self._snapshots.review_early(self._record)
         if self._failures > _MOST_FAILURES:
             cause += f", and {_MOST_FAILURES} rollbacks to ever lower rates have not helped"
         elif self._stages.at_floor(self.lr):
@@ -199,7 +222,7 @@ class Decider:
         self._snapshots.start_over()
         return self._roll_back(cause, lr)
 
-    def _roll_back(self, cause: str, lr: float) -> Event:
+    def _roll_back(self, cause: str, lr: float, *, keep_window: bool = False) -> Event:
         trend, stages = self._recent_trend(), self._stages
         if self._snapshots.at_origin:
             where = "the starting weights"
@@ -212,7 +235,8 @@ class Decider:
             where = "the last good weights"
             self._record.resume()
             self._watch.forget_rise()
-            stages.empty_window(self._seen())
+            if not keep_window:
+                stages.empty_window(self._seen())
         self._verdict_block = 0
         lr = max(lr, stages.floor or 0.0)
         self._put_back(lr)

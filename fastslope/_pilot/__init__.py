@@ -1,0 +1,1 @@
+"""The parts of Autopilot and of the divergence detector."""
