@@ -45,13 +45,13 @@ def race(benchmark):
     The ratio is to the fastest peer. A peer named in brackets is shown but left out of it.
     """
 
-    def run(label, ours, peers, *, target=None, per=1, rounds=9):
+    def run(label, ours, peers, *, target=None, per=1, rounds=9, rest=REST_SECONDS):
         counts = {name: calls_per_turn(peer) for name, peer in peers.items()}
         our_count = calls_per_turn(ours)
         times = {name: [] for name in peers}
 
         def settle(function, count):
-            time.sleep(REST_SECONDS)
+            time.sleep(rest)
             repeated(function, count // 2)
 
         def peers_turn():

@@ -106,7 +106,7 @@ def test_fit(race, shape, axis):
     y = series("flat", shape)
     ours, theirs = partial(fs.fit, y, axis=axis), partial(numpy_fit, y, axis)
     np.testing.assert_allclose(ours().stderr, theirs())
-    race(f"fit, shape {shape}, axis {axis}", ours, {"NumPy": theirs})
+    race(f"fit, shape {shape}, axis {axis}", ours, {"NumPy": theirs}, rest=0.2)  # BLAS spins long
 
 
 def race_slope(race, y, window, label, target=None):

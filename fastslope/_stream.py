@@ -152,7 +152,7 @@ class Stream(Stateful):
                 store = streams.Window(device, series, self._window, self._quantile)
             if state is not None:
                 store.restore(state)
-            self._store: Any = device.supersede(vars(self).get("_store"), store)
+            self._store: Any = device.supersede(getattr(self, "_store", None), store)
 
     def _state(self) -> State:
         with self._device.active():

@@ -217,7 +217,7 @@ class PlateauScheduler(Stateful):
             schedule = self._device.backend("schedule").Schedule(self._device, policy, self._rate)
             schedule.resume(window, max(options["warmup"] - window["steps"], 0))
             self._rate.fill(lr)
-            schedule = self._device.supersede(vars(self).get("_schedule"), schedule)
+            schedule = self._device.supersede(getattr(self, "_schedule", None), schedule)
         self._options, self._schedule = options, schedule
 
     def _state(self) -> State:

@@ -57,7 +57,7 @@ class Schedule(Window):
         decided = False
         if count >= self._next_test:
             self._next_test = count + self._interval
-            progress = _progress.builds[self._row.dtype]
+            progress = _BUILDS[_FLOAT64]
             if not progress(self._row, self._plain, count, LARGEST, self._score, self._least_fall):
                 decided = self._second_test(count)
         room = self._next_test - self.count
@@ -90,7 +90,7 @@ class Schedule(Window):
 
     def _second_test(self, count: int) -> bool:
         _, _, quantile, score, least_fall, factor, min_lr, _ = self.policy
-        if quantile < 1 and _progress(
+        if quantile < 1 and _BUILDS[_FLOAT64](
             self._row, self.tree()[0], count, self.cutoffs().item(), score, least_fall
         ):
             return False
@@ -137,3 +137,6 @@ def _progress(
     ring: np.ndarray, nodes: np.ndarray, count: int, cutoff: float, score: float, least_fall: float
 ) -> bool:
     return shows_progress(tree.summary(nodes, ring, count, cutoff), score, least_fall)
+
+
+_BUILDS, _FLOAT64 = _progress.builds, np.dtype(np.float64)

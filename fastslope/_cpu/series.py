@@ -10,7 +10,7 @@ from fastslope._cpu.entry import on_values
 from fastslope._cpu.jit import jitable
 from fastslope._cpu.select import select_rows
 from fastslope._cpu.summarise import LARGEST, count_finite, summarise, trend_tables, write_trend
-from fastslope._cpu.tiles import contiguous, for_tiles
+from fastslope._cpu.tiles import contiguous, for_tiles, scratch
 from fastslope._devices import Device
 from fastslope._line import Sums, probabilities
 
@@ -115,9 +115,9 @@ def _roll(
         pending = np.ones((len(tile), segments), np.bool_)
         work = (tile, window, first, last, pending)
         if slopes_only:
-            rolling.finite_slopes(*work, fields.reshape(series.shape)[row:], np.empty(length))
+            rolling.finite_slopes(*work, fields.reshape(series.shape)[row:], scratch(length))
         if not trimmed and pending[:, first:last].any():
-            lefts, stage = np.empty((length, len(Sums._fields))), np.empty(rolling.STAGE_SIZE)
+            lefts, stage = scratch(length, len(Sums._fields)), scratch(rolling.STAGE_SIZE)
             rolling.ordinary_fits(*work, row * size, counts, fields, lefts, stage)
         if pending[:, first:last].any():
             ring, nodes = np.empty(window), tree.allocate(1, window)[0]
@@ -171,12 +171,12 @@ def _count(
     cutoffs: np.ndarray,
     at: int,
     out: np.ndarray,
-    scratch: np.ndarray,
+    space: np.ndarray,
 ) -> None:
     trimmed = len(cutoffs) > 0
     for row in range(len(tile)):
         ceiling = cutoffs[row] if trimmed else LARGEST
-        out[at + row] = suffix.longest_stall(tile[row], score, sign, ceiling, trimmed, scratch)
+        out[at + row] = suffix.longest_stall(tile[row], score, sign, ceiling, trimmed, space)
 
 
 @on_values(nogil=True)

@@ -32,6 +32,11 @@ def contiguous(series: np.ndarray) -> np.ndarray:
     return series if flags.c_contiguous and flags.aligned else series.copy()
 
 
+def scratch(*shape: int) -> np.ndarray:
+    """With room on both sides: two threads' small arrays would otherwise share a cache line."""
+    return np.empty((shape[0] + 32, *shape[1:]))[16:-16]
+
+
 def for_tiles(series: np.ndarray, task: Task, nanoseconds: float, pieces: int = 1) -> None:
     """Runs `task` over all `pieces` of every row. `nanoseconds` is roughly its cost per value."""
     rows, worth = len(series), series.size * nanoseconds / NANOSECONDS_PER_THREAD

@@ -113,13 +113,16 @@ def _join(node: np.ndarray, left: np.ndarray, right: np.ndarray) -> None:
     node[TOP] = max(left[TOP], right[TOP])
     node[FINITE] = left[FINITE] + right[FINITE]
     node[NEXT_VALUE] = value = min(left[NEXT_VALUE], right[NEXT_VALUE])
+    if value == math.inf:  # nothing is above the ceiling
+        node[NEXT] = 0.0
+        return
     ties = read_line(left if left[NEXT_VALUE] == value else right, NEXT)
-    if left[NEXT_VALUE] == right[NEXT_VALUE] and ties.n:
+    if left[NEXT_VALUE] == right[NEXT_VALUE]:
         ties = merge(ties, read_line(right, NEXT))
     write_line(node, NEXT, ties)
 
 
-@jitable
+@inlined
 def _summarise_leaf(
     node: np.ndarray, ring: np.ndarray, count: int, start: int, ceiling: float
 ) -> None:
