@@ -118,6 +118,12 @@ def test_matches_scipy(rng):
     assert fs.probability_that_sequence_is_increasing(y) == ours.p_increasing
 
 
+def test_probabilities_keep_their_precision_far_into_the_tail():
+    scores, ones = np.linspace(-36, 36, 20_001), np.ones(20_001)
+    trends = fs.Trend(ones, ones, scores, ones, ones, ones, ones, ones)
+    np.testing.assert_allclose(trends.probability_slope_below(0), stats.norm.sf(scores), rtol=2e-12)
+
+
 def test_flat_noise_has_the_stated_variance_and_uniform_probabilities(rng):
     n = 200
     trends = fs.fit(3 * rng.normal(size=(20_000, n)))

@@ -65,3 +65,19 @@ def test_with_nowhere_to_write(package):
     blocked = str(package / "__pycache__" / "home")
     assert results(start(package, HOME=blocked, XDG_CACHE_HOME=blocked)) == [0.75, -1]
     assert cached(package) == {}
+
+
+def test_on_a_processor_without_vector_extensions(tmp_path):
+    """Selection and residuals use AVX2 and fused instructions where there are any."""
+    code = """
+import numpy as np, fastslope as fs
+from tests import oracle
+y = np.random.default_rng(0).normal(size=999) - np.linspace(0, 1, 999)
+oracle.assert_trend(fs.fit(1e9 + y, quantile_discard=0.1), oracle.fit(1e9 + y, 0.1))
+"""
+    generic = {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
+    root = Path(__file__).parents[1]
+    assert (
+        subprocess.run([sys.executable, "-c", code], cwd=root, env=os.environ | generic).returncode
+        == 0
+    )

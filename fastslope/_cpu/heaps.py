@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastslope._cpu.jit import inlined, jitable
-from fastslope._rank import rank_position
+from fastslope._quantile import rank_position
 from fastslope.ops import isfinite, where
 
 LOWER, UPPER, SEEN = 0, 1, 2

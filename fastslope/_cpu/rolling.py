@@ -5,7 +5,7 @@ some values to its left and some to its right. Sums run outwards from the core, 
 subtracted, and they are of residuals from the core's chord, which lies close to every such fit.
 
 Three kernels go from fast to general. Each does the segments flagged `pending` that it can do
-accurately, and clears their flags.
+accurately, clears their flags, and says whether any are left.
 """
 
 import numpy as np
@@ -46,8 +46,9 @@ def finite_slopes(
     pending: np.ndarray,
     out: np.ndarray,
     scratch: np.ndarray,
-) -> None:
+) -> bool:
     """Slopes alone, where every value is finite."""
+    unfinished = False
     per_spread = 12.0 / (window * (float(window) * window - 1.0))
     for row in range(len(tile)):
         values = tile[row]
@@ -56,6 +57,8 @@ def finite_slopes(
             run = values[start : start + window + windows - 1]
             slopes = out[row][start + window - 1 :]
             pending[row, segment] = not _slopes(run, window, per_spread, slopes, scratch)
+            unfinished |= pending[row, segment]
+    return unfinished
 
 
 @inlined
@@ -105,8 +108,9 @@ def ordinary_fits(
     fields: np.ndarray,
     lefts: np.ndarray,
     stage: np.ndarray,
-) -> None:
+) -> bool:
     """Where the core's ends are mostly finite and no square overflows or underflows."""
+    unfinished = False
     for row in range(len(tile)):
         values = tile[row]
         column = staged = 0  # the staged windows come just before this column of the tables
@@ -115,6 +119,7 @@ def ordinary_fits(
             run = values[start : start + window + windows - 1]
             anchor, y0, slope = _chord(run, window) if pending[row, segment] else (-1, 0.0, 0.0)
             if anchor < 0:
+                unfinished |= pending[row, segment]
                 _finish(stage, staged, window, column, counts, fields)
                 staged = 0
                 continue
@@ -140,6 +145,7 @@ def ordinary_fits(
                         _finish(stage, staged, window, column, counts, fields)
                         staged = 0
         _finish(stage, staged, window, column, counts, fields)
+    return unfinished
 
 
 @inlined

@@ -10,7 +10,7 @@ import numpy as np
 
 from fastslope._cpu import bitset
 from fastslope._cpu.entry import on_values
-from fastslope._rank import rank_position
+from fastslope._quantile import rank_position
 from fastslope.ops import isfinite
 
 BATCH_VALUES = 2**16

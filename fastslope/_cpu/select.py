@@ -8,7 +8,7 @@ from fastslope._cpu.compact import compact
 from fastslope._cpu.entry import on_values
 from fastslope._cpu.jit import jitable
 from fastslope._cpu.summarise import LARGEST, count_finite
-from fastslope._rank import rank_position
+from fastslope._quantile import rank_position
 from fastslope.ops import isfinite, where
 
 SAMPLE = 16

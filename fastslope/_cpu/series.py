@@ -115,13 +115,15 @@ def _roll(
         pending = np.ones((len(tile), segments), np.bool_)
         work = (tile, window, first, last, pending)
         if slopes_only:
-            rolling.finite_slopes(*work, fields.reshape(series.shape)[row:], scratch(length))
-        if not trimmed and pending[:, first:last].any():
+            slopes = fields.reshape(series.shape)[row:]
+            if not rolling.finite_slopes(*work, slopes, scratch(length)):
+                return
+        if not trimmed:
             lefts, stage = scratch(length, len(Sums._fields)), scratch(rolling.STAGE_SIZE)
-            rolling.ordinary_fits(*work, row * size, counts, fields, lefts, stage)
-        if pending[:, first:last].any():
-            ring, nodes = np.empty(window), tree.allocate(1, window)[0]
-            rolling.any_fits(*work, row * size, counts, fields, cutoffs, ring, nodes)
+            if not rolling.ordinary_fits(*work, row * size, counts, fields, lefts, stage):
+                return
+        ring, nodes = np.empty(window), tree.allocate(1, window)[0]
+        rolling.any_fits(*work, row * size, counts, fields, cutoffs, ring, nodes)
 
     if segments > 0:
         for_tiles(series, task, 2 if slopes_only else 300 if trimmed else 20, segments)
