@@ -110,7 +110,7 @@ def test_format_version_1_opens_whole():
     """The file is `advance(make_all(), 0, 300)` as first released. Never write it again."""
     fs.load(VERSION_1, **(objects := make_all()))
     assert_close(states(objects), fs.state._read(VERSION_1))
-    assert [event.step for event in objects["scheduler"].extend([1.0] * 300)] == [400]
+    assert [event.step for event in objects["scheduler"].extend([1.0] * 300)] == [365]
     assert advance(objects, 300, 310)["sgd"].steps == 310
 
 

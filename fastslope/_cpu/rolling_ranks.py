@@ -1,7 +1,7 @@
 """The quantile of every window of a series.
 
-With the whole series at hand, sorting beats the streaming heaps twofold. A chunk of several windows'
-length is sorted once. A window is then a set of ranks, and its quantile moves by a member a step.
+With the whole series at hand, sorting is twice as fast as the streaming heaps. A chunk several
+windows long is sorted once. A window is then a set of ranks, in which the quantile moves by one.
 """
 
 import math

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fastslope import _line, _plateau, _rank
+from fastslope import _line, _plateau, _quantile
 from fastslope._cuda.device import Gpu, float_kind
 from fastslope._cuda.program import Program
 from fastslope._cuda.trace import device_function, record_dtype
@@ -26,7 +26,7 @@ _FORMULAS: list[tuple[Any, ...]] = [
     (_line.merge, Line, Line),
     (_line.estimates, Line, float),
     (_line.probabilities, float, float),
-    (_rank.rank_position, float, float),
+    (_quantile.rank_position, float, float),
     (_plateau.shows_progress, Line, float, float),
     (_plateau.after_plateau, float, float, float),
 ]
