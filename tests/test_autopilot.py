@@ -448,3 +448,15 @@ def test_misuse_is_explained():
         trainer.pilot.validate(1.0)
     with pytest.raises(ValueError, match="loss must be a single number"):
         trainer.pilot.step(np.ones(2))
+
+
+def test_a_restart_that_gains_nothing_is_the_last(rng):
+    weights = np.zeros(10)
+    optimizer = fs.SGD(weights, lr=0.3, momentum=0.5)
+    pilot = fs.Autopilot(optimizer)
+    while not pilot.done:
+        error = weights - rng.normal(3.0, 0.5, 10)
+        optimizer.step(error)
+        pilot.step(error @ error / 2)
+    assert [event.kind for event in pilot.events] == ["drop", "rollback", *SCHEDULE]
+    assert np.allclose(weights, 3.0, atol=0.1)

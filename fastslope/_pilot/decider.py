@@ -48,6 +48,7 @@ class Decider:
         self._began = 0  # the step at which the weights last were the starting ones
         self._verdict_block = 0  # the block at whose end an early drop is judged
         self._best_validation = math.inf
+        self._abandoned = math.inf  # the level of the last attempt that levelled off early
         self.events: list[Event] = []
         self.done = False
 
@@ -153,7 +154,8 @@ class Decider:
         if record.count == self._verdict_block:
             self._verdict_block = 0
             ratio = record.drop_against_training(suspect=self._began > 0)
-            if ratio > 0.75:
+            if ratio > 0.75 and not record.only_matches(self._abandoned):
+                self._abandoned = record.level_after_drop()
                 cause = "the loss levelled off early, so the rate was too high from the start"
                 return self._restart(cause, self.lr / stages.factor / min(4 * ratio, _LARGEST_CUT))
         late = self._steps - self._began > _EARLY * stages.patience + stages.warmup
@@ -274,6 +276,7 @@ class Decider:
             "lr": self.lr,
             "done": self.done,
             "best_validation": self._best_validation,
+            "abandoned": self._abandoned,
             "events": [dataclasses.asdict(event) for event in self.events],
             "schedule": self._stages.state(),
             "detector": self._watch.state_dict(),
@@ -288,6 +291,7 @@ class Decider:
             **{f"_{name}": _checks.integer(f"state's {name}", state[name]) for name in _COUNTS},
             "done": _checks.flag("state's done", state["done"]),
             "_best_validation": _checks.number("state's best", state["best_validation"]),
+            "_abandoned": _checks.number("state's abandoned", state["abandoned"]),
             "events": [Event(**{**e, "trend": Trend(**e["trend"])}) for e in state["events"]],
             "_watch": Watch.from_state(state["detector"]),
             "_record": saved_record(state["record"], stages.horizon, waiting),

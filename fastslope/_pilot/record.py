@@ -146,6 +146,18 @@ class Record:
         progress = min(self.early - _mean(before), spread)
         return gain / progress if progress > 0 else math.inf
 
+    def level_after_drop(self) -> float:
+        return _mean(self.levels[-self.trial :])
+
+    def only_matches(self, abandoned: float) -> bool:
+        """Whether starting over has merely regained the level that a higher rate had reached.
+
+        That rate did no harm, then, and nor has this one, unless both left the model dead.
+        """
+        noise = 0.4 * median(self.spreads[-self.trial :]) / math.sqrt(self.trial)
+        before_drop = _mean(self.levels[-2 * self.trial : -self.trial])
+        return before_drop >= abandoned - noise and not self.learnt_little()
+
     def state(self) -> State:
         return {
             **{name: getattr(self, name) for name in (*_MARKS, "count", "from_start")},
