@@ -1,12 +1,16 @@
 import copy
 import logging
 import pickle
+import sys
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import fastslope as fs
 from tests import oracle
+from tests.samples import hostile
 
 
 def events(device, losses, **options):
@@ -55,6 +59,41 @@ def test_follows_the_rule(device, rng, options):
     mirrored = events(device, -losses, mode="max", **options)
     assert steps(mirrored) == steps(found)
     assert mirrored[0].trend.slope == -first.trend.slope
+
+
+@given(
+    st.lists(st.one_of(st.lists(hostile, max_size=20), st.sampled_from(["reset", "pickle"]))),
+    st.integers(3, 12),
+)
+def test_hostile_values_under_mixed_operations(device, operations, patience):
+    scheduler = fs.PlateauScheduler(1.0, patience=patience, min_lr=0, device=device)
+    window, seen = [], 0
+    for operation in operations:
+        if operation == "reset":
+            scheduler.reset()
+            window = []
+        elif operation == "pickle":
+            scheduler = pickle.loads(pickle.dumps(scheduler))
+        else:
+            expected = []
+            for loss in operation:
+                window, seen = [*window, loss][-patience:], seen + 1
+                fits = (oracle.fit(window, discard) for discard in (0, 0.1))
+                if len(window) == patience and all(fit.p_decreasing < 0.51 for fit in fits):
+                    expected.append(seen)
+                    window = []
+            assert steps(scheduler.extend(device.put(operation, float))) == expected
+
+
+@pytest.mark.slow
+def test_memory_is_flat_over_1e8_steps(rng):
+    scheduler, detector = fs.PlateauScheduler(1.0), fs.DivergenceDetector()
+    noise, blocks = rng.normal(size=1_000_000), []
+    for million in range(100):
+        losses = noise - 0.01 * (np.arange(len(noise)) + million * len(noise))
+        assert scheduler.extend(losses) == detector.extend(losses) == []
+        blocks.append(sys.getallocatedblocks())
+    assert blocks[-1] - blocks[5] < 1000
 
 
 @pytest.mark.parametrize("level", [-1, 1, 0, np.nan, np.inf, -np.inf])
