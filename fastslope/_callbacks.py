@@ -10,10 +10,9 @@ import numpy as np
 from fastslope import _checks
 from fastslope._ranks import AllReduce, Ranks
 from fastslope._stateful import Commit, State, Stateful
-from fastslope.events import Event, announce
+from fastslope.events import Event, announce, saved_event
 from fastslope.scheduler import PlateauScheduler
 from fastslope.series import fit
-from fastslope.trend import Trend
 
 _MOST_NONFINITE = 20  # in a row: one bad batch passes, but ruined weights do not recover
 _VALIDATION_PATIENCE = 10
@@ -88,7 +87,7 @@ class Schedule(Stateful):
         scheduler.load_state_dict(with_arrays(state["scheduler"]))
         fields = {
             "scheduler": scheduler,
-            "events": [Event(**{**e, "trend": Trend(**e["trend"])}) for e in state["events"]],
+            "events": [saved_event(event) for event in state["events"]],
             "steps": _checks.integer("state's steps", state["steps"]),
             "_nonfinite": _checks.integer("state's nonfinite", state["nonfinite"]),
         }

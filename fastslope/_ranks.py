@@ -7,12 +7,16 @@ from fastslope import _checks
 AllReduce = Callable[[float], float]
 
 
+def check_all_reduce(all_reduce: AllReduce | None) -> None:
+    if all_reduce is not None and not callable(all_reduce):
+        raise TypeError(f"all_reduce must be callable, got {type(all_reduce).__name__}")
+
+
 class Ranks:
     """Turns each rank's loss into the same mean on all, so that they all decide alike."""
 
     def __init__(self, all_reduce: AllReduce) -> None:
-        if not callable(all_reduce):
-            raise TypeError(f"all_reduce must be callable, got {type(all_reduce).__name__}")
+        check_all_reduce(all_reduce)
         self._all_reduce = all_reduce
         self._size = 0.0
 

@@ -1,8 +1,9 @@
 """What the controllers report."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from fastslope.trend import Trend
 
@@ -29,6 +30,11 @@ class Event:
 
     def __str__(self) -> str:
         return f"step {self.step}: {self.kind}: {self.reason}"
+
+
+def saved_event(state: Mapping[str, Any]) -> Event:
+    """The inverse of `dataclasses.asdict`."""
+    return Event(**{**state, "trend": Trend(**state["trend"])})
 
 
 def announce(event: Event) -> Event:

@@ -23,7 +23,7 @@ def multiply_add(typing: Any, a: Any, b: Any, c: Any) -> Any:
 
 @intrinsic
 def add_square(typing: Any, total: Any, value: Any) -> Any:
-    """The only arithmetic that the compiler may reorder, which it must to vectorise a sum."""
+    """The only arithmetic of a step that may be reordered, which it must to vectorise a sum."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         square = builder.fmul(arguments[1], arguments[1], flags=("contract",))

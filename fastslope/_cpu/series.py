@@ -9,12 +9,18 @@ from fastslope._cpu import rolling, rolling_ranks, suffix, tree
 from fastslope._cpu.entry import on_values
 from fastslope._cpu.jit import jitable
 from fastslope._cpu.select import select_rows
-from fastslope._cpu.summarise import LARGEST, count_finite, summarise, trend_tables, write_trend
+from fastslope._cpu.summarise import (
+    LARGEST,
+    Tables,
+    count_finite,
+    summarise,
+    trend_tables,
+    write_trend,
+)
 from fastslope._cpu.tiles import contiguous, for_tiles, scratch
 from fastslope._devices import Device
 from fastslope._line import Sums, probabilities
 
-Tables = tuple[np.ndarray, np.ndarray]
 _NONE = np.empty(0)
 _NO_COUNTS = np.empty((2, 0), np.int64)
 

@@ -9,6 +9,7 @@ from fastslope._cpu.entry import on_values
 from fastslope._cpu.select import select_rows
 from fastslope._cpu.summarise import (
     LARGEST,
+    Tables,
     read_line,
     summarise,
     trend_tables,
@@ -18,8 +19,6 @@ from fastslope._cpu.summarise import (
 from fastslope._devices import CPU, Device
 from fastslope._line import EMPTY, merge, shifted
 from fastslope._stateful import State
-
-Tables = tuple[np.ndarray, np.ndarray]
 
 
 def _slots(buffer: np.ndarray) -> Any:

@@ -21,6 +21,8 @@ from fastslope._line import (
 )
 from fastslope.ops import isfinite, where
 
+Tables = tuple[np.ndarray, np.ndarray]
+
 LARGEST = sys.float_info.max  # the ceiling that keeps every finite value
 BLOCK = 1024
 # Between these magnitudes, sums of squares neither underflow nor overflow.
@@ -128,5 +130,5 @@ def write_trend(
     fields[4, at], fields[5, at] = probabilities(slope, stderr)
 
 
-def trend_tables(size: int) -> tuple[np.ndarray, np.ndarray]:
+def trend_tables(size: int) -> Tables:
     return np.empty((2, size), np.int64), np.empty((6, size))

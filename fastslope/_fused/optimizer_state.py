@@ -14,6 +14,7 @@ from fastslope._fused.rate import Rate
 from fastslope._fused.rule import FIRST_OPTION, Rule
 from fastslope._fused.runner import Runner
 from fastslope._fused.weights import Weights, announce_writes
+from fastslope._ranks import check_all_reduce
 from fastslope._stateful import Commit, State, Stateful, require_same
 from fastslope.average import Average
 
@@ -38,8 +39,7 @@ class OptimizerState(Stateful):
             raise TypeError(f"average must be an EMA, Polyak or SWA, got {average!r}")
         if average is not None and average._fused:
             raise ValueError("average already belongs to another optimizer")
-        if all_reduce is not None and not callable(all_reduce):
-            raise TypeError(f"all_reduce must be callable, got {type(all_reduce).__name__}")
+        check_all_reduce(all_reduce)
         options = self._rule.checked(options)
         self._weights = Weights(weights)
         layout, self._source = self._weights.layout, self._weights.given[0]

@@ -14,7 +14,7 @@ from fastslope._pilot.snapshots import Snapshots
 from fastslope._pilot.stages import Stages, saved_stages
 from fastslope._pilot.watch import Watch
 from fastslope._stateful import Commit, State
-from fastslope.events import Event, announce
+from fastslope.events import Event, announce, saved_event
 from fastslope.series import fit
 from fastslope.trend import Trend
 
@@ -292,7 +292,7 @@ class Decider:
             "done": _checks.flag("state's done", state["done"]),
             "_best_validation": _checks.number("state's best", state["best_validation"]),
             "_abandoned": _checks.number("state's abandoned", state["abandoned"]),
-            "events": [Event(**{**e, "trend": Trend(**e["trend"])}) for e in state["events"]],
+            "events": [saved_event(event) for event in state["events"]],
             "_watch": Watch.from_state(state["detector"]),
             "_record": saved_record(state["record"], stages.horizon, waiting),
         }

@@ -10,7 +10,7 @@ import torch
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from fastslope import _checks, optimizer, rules
-from fastslope._ranks import AllReduce
+from fastslope._ranks import AllReduce, check_all_reduce
 from fastslope._stateful import State
 from fastslope.torch._engine import Engine, gradient_of
 
@@ -41,8 +41,7 @@ class Optimizer(torch.optim.Optimizer):
             raise TypeError(
                 "Optimizer needs a subclass whose `core` is a fastslope optimizer class"
             )
-        if all_reduce is not None and not callable(all_reduce):
-            raise TypeError(f"all_reduce must be callable, got {type(all_reduce).__name__}")
+        check_all_reduce(all_reduce)
         if state_dtype is not None:
             name = str(state_dtype).removeprefix("torch.")
             state_dtype = _checks.choice("state_dtype", name, ("bfloat16", "float32"))
