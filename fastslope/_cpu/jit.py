@@ -16,15 +16,16 @@ _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
 INLINED = {**_OPTIONS, "forceinline": True}
 
 
+def _sources() -> list[Path]:
+    return sorted(Path(__file__).parents[1].rglob("*.py"))
+
+
 @functools.cache
-def _source_digest() -> str:
-    """Numba's cache misses edits to a callee in another file, so its key covers all of them."""
-    package = Path(__file__).parent.parent
+def source_digest() -> str:
+    """Numba's cache misses edits to a callee in another file, so its key covers the package."""
     digest = hashlib.sha256(f"{numba.config.BOUNDSCHECK}".encode())  # it ignores flags too
-    for path in sorted([*package.glob("*.py"), *package.glob("_cpu/*.py")]):
-        source = path.read_bytes()
-        if b"_cpu.jit" in source or b"numba" in source or path.parent != package:
-            digest.update(source)
+    for path in _sources():
+        digest.update(path.read_bytes())
     return digest.hexdigest()[:12]
 
 
@@ -45,7 +46,7 @@ def kernel(function: Any, variant: str = "", **options: Any) -> Any:
     that add different signatures to one cache index at the same time can mix them up.
     """
     copy = FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
-    suffix = hashlib.sha256(f"{_source_digest()}{variant}{options}".encode()).hexdigest()[:16]
+    suffix = hashlib.sha256(f"{source_digest()}{variant}{options}".encode()).hexdigest()[:16]
     copy.__qualname__ = f"{function.__name__}_{suffix}"  # Numba names the cache files after it
     try:
         return numba.njit(copy, cache=True, **_OPTIONS, **options)

@@ -11,7 +11,7 @@ import numpy as np
 
 from fastslope import ops
 from fastslope._cpu import halves, hints, memory
-from fastslope._cpu.jit import _source_digest
+from fastslope._cpu.jit import source_digest
 from fastslope._fused.buffers import ROW_MULTIPLE
 from fastslope._fused.layout import HALVES, ITEMSIZE
 from fastslope._fused.plan import Access, Loop, Plan
@@ -87,7 +87,7 @@ def _pointer(access: Access) -> str:
 
 def defined(text: str) -> Any:
     """The Python function. Numba names its cache files after it."""
-    name = f"update_{hashlib.sha256((_source_digest() + text).encode()).hexdigest()[:24]}"
+    name = f"update_{hashlib.sha256((source_digest() + text).encode()).hexdigest()[:24]}"
     names = dict(_NAMES)
     exec(compile(f"def {name}{text}", __file__, "exec"), names)
     return names[name]
