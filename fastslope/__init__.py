@@ -1,30 +1,30 @@
 """Streaming trend tests that schedule, roll back and stop training, with fused update kernels."""
 
-from fastslope.autopilot import Autopilot
-from fastslope.averages import EMA, SWA, Polyak
-from fastslope.counts import (
+from fastslope._control.autopilot.pilot import Autopilot
+from fastslope._control.divergence import DivergenceDetector
+from fastslope._control.events import Event
+from fastslope._control.scheduler import PlateauScheduler
+from fastslope._core.state_file import load, save
+from fastslope._optim.averages.kinds import EMA, SWA, Polyak
+from fastslope._optim.flat import flatten
+from fastslope._optim.optimizer import Optimizer
+from fastslope._optim.rules import SGD, AdaGrad, Adam, AdamW, RMSProp
+from fastslope._optim.svrg import SVRG
+from fastslope._stats.counts import (
     count_steps_without_decrease,
     count_steps_without_decrease_robust,
     count_steps_without_increase,
 )
-from fastslope.divergence import DivergenceDetector
-from fastslope.events import Event
-from fastslope.flat import flatten
-from fastslope.optimizer import Optimizer
-from fastslope.rules import SGD, AdaGrad, Adam, AdamW, RMSProp
-from fastslope.running_quantile import RunningQuantile
-from fastslope.running_trend import RunningTrend
-from fastslope.scheduler import PlateauScheduler
-from fastslope.series import (
+from fastslope._stats.running_quantile import RunningQuantile
+from fastslope._stats.running_trend import RunningTrend
+from fastslope._stats.series import (
     fit,
     probability_that_sequence_is_increasing,
     rolling_fit,
     rolling_quantile,
     rolling_slope,
 )
-from fastslope.state import load, save
-from fastslope.svrg import SVRG
-from fastslope.trend import Trend
+from fastslope._stats.trend import Trend
 
 __all__ = [
     "EMA",

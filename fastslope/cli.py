@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from importlib import metadata
 
-from fastslope import _checks
-from fastslope._values import MAX_WINDOW
+from fastslope._core import checks
+from fastslope._core.inputs import MAX_WINDOW
 from fastslope.logs import Log, LogError, Report, plot, read_log, report
 from fastslope.logs._follow import versions
 from fastslope.logs._log import printable
@@ -106,7 +106,7 @@ def _complain(message: str) -> None:
 
 def _window(text: str) -> int:
     try:
-        return _checks.integer("it", int(text), 3, MAX_WINDOW)
+        return checks.integer("it", int(text), 3, MAX_WINDOW)
     except ValueError as error:
         raise argparse.ArgumentTypeError(
             f"needs a whole number from 3 to {MAX_WINDOW:,}"

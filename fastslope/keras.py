@@ -9,9 +9,10 @@ from typing import Any
 import keras
 import numpy as np
 
-from fastslope import _checks, state
-from fastslope._callbacks import Schedule, Scheduling
-from fastslope._stateful import Commit, State
+from fastslope._control.callbacks import Schedule, Scheduling
+from fastslope._core import checks
+from fastslope._core.state import Commit, State
+from fastslope._core.state_file import load, save
 
 
 class _Schedule(Schedule):
@@ -24,7 +25,7 @@ class _Schedule(Schedule):
 
     def _prepare(self, state: Mapping[str, Any]) -> Commit:
         adopt = super()._prepare(state)
-        iterations = _checks.integer("state's iterations", state["iterations"])
+        iterations = checks.integer("state's iterations", state["iterations"])
 
         def commit() -> None:
             adopt()
@@ -97,7 +98,7 @@ class PlateauCallback(Scheduling, keras.callbacks.Callback):
         schedule.iterations = int(self.model.optimizer.iterations.value)
         if self._file is not None:
             self._file.parent.mkdir(parents=True, exist_ok=True)
-            state.save(self._file, schedule=schedule)
+            save(self._file, schedule=schedule)
 
     def on_train_end(self, logs: Any = None) -> None:
         if self._started and self._schedule.monitor and not self._schedule.steps:
@@ -109,7 +110,7 @@ class PlateauCallback(Scheduling, keras.callbacks.Callback):
             raise ValueError("PlateauCallback needs a number as learning_rate, not a schedule")
         lr, iterations = float(optimizer.learning_rate.value), int(optimizer.iterations.value)
         if iterations and iterations != schedule.iterations and self._file and self._file.exists():
-            state.load(self._file, schedule=schedule)
+            load(self._file, schedule=schedule)
             if iterations == schedule.iterations and schedule.monitor:
                 optimizer.learning_rate = schedule.scheduler.lr  # the model may predate a drop
         if not (iterations and schedule.steps):
@@ -117,7 +118,7 @@ class PlateauCallback(Scheduling, keras.callbacks.Callback):
         elif iterations != schedule.iterations:  # the losses in the window are of other weights
             schedule.start(lr, schedule.scheduler.min_lr)
         if keras.backend.backend() == "torch":
-            from fastslope.torch._ranks import default_all_reduce
+            from fastslope.torch._distributed import default_all_reduce
 
             schedule.connect(default_all_reduce())
         self.model.stop_training |= self.done

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback
 
-from fastslope import _checks
-from fastslope._callbacks import Schedule, Scheduling
-from fastslope.torch._rates import Rates
+from fastslope._control.callbacks import Schedule, Scheduling
+from fastslope._control.rates import Rates
+from fastslope._core import checks
 
 
 class PlateauCallback(Scheduling, Callback):
@@ -40,7 +40,7 @@ class PlateauCallback(Scheduling, Callback):
         loss = outputs.get("loss") if outputs else None
         if loss is not None:
             # Lightning hands over the loss divided by this.
-            self._losses.append(_checks.number("loss", loss) * trainer.accumulate_grad_batches)
+            self._losses.append(checks.number("loss", loss) * trainer.accumulate_grad_batches)
         elif not (pl_module.automatic_optimization or self._losses or self._schedule.steps):
             raise ValueError("PlateauCallback needs training_step to return the loss, or monitor=")
         if self._losses and trainer.global_step != self._global_step:

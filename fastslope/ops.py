@@ -17,8 +17,8 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic, overload
 
-from fastslope._cpu.erfc import vector_erfc
-from fastslope._cpu.jit import INLINED, jitable
+from fastslope._compile.erfc import vector_erfc
+from fastslope._compile.jit import INLINED, jitable
 
 __all__ = ["erfc", "fma", "isfinite", "maximum", "minimum", "sign", "sqrt", "where"]
 

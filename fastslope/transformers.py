@@ -9,9 +9,9 @@ import torch
 from transformers import Trainer, TrainerCallback
 from transformers.trainer_callback import ExportableState
 
-from fastslope._callbacks import Schedule, Scheduling
-from fastslope._stateful import State
-from fastslope.torch._rates import Rates
+from fastslope._control.callbacks import Schedule, Scheduling
+from fastslope._control.rates import Rates
+from fastslope._core.state import State
 
 
 class PlateauCallback(Scheduling, TrainerCallback, ExportableState):

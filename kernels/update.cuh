@@ -1,4 +1,4 @@
-// What the code generated from a plan builds on. See fastslope/_cuda/update_source.py.
+// What the code generated from a plan builds on. See fastslope/_fused/cuda/update_source.py.
 
 #include "halves.cuh"
 

@@ -10,9 +10,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from fastslope._arrays import view
-from fastslope._cuda.device import is_writable
-from fastslope._devices import device_named
+from fastslope._core.devices import device_named
+from fastslope._core.gpu import is_writable
+from fastslope._core.interop import view
 from tests.cuda import fake_cupy
 from tests.cuda.torch_tensors import cuda_torch
 

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import fastslope as fs
-from fastslope._cuda import rolling, schedule, series
-from fastslope._cuda.statistics import BLOCK, WARP, program
+from fastslope._control.cuda import plateau as schedule
+from fastslope._stats.cuda import rolling, series
+from fastslope._stats.cuda.statistics import BLOCK, WARP, program
 from tests import oracle
 from tests.cuda import fake_cupy
 from tests.cuda.nvrtc import assert_compiles

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from fastslope import ops
-from fastslope._cuda.program import Program
-from fastslope._cuda.trace import device_function
-from fastslope._devices import device_named
+from fastslope._compile.cuda.function import device_function
+from fastslope._compile.cuda.program import Program
+from fastslope._core.devices import device_named
 from tests.cuda import fake_cupy
 from tests.cuda.emulator import KernelFault
 from tests.cuda.nvrtc import assert_compiles

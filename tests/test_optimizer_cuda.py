@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import fastslope as fs
-from fastslope._cpu import update as cpu
-from fastslope._cuda.update import program
+from fastslope._fused.cpu import update as cpu
+from fastslope._fused.cuda.update import program
 from tests.cuda import fake_cupy
 from tests.cuda.nvrtc import assert_compiles
 from tests.cuda.plugin import Place, activity

@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 
 import fastslope as fs
-from fastslope._cpu import memory, threads, update, update_source
+from fastslope._compile import memory
+from fastslope._fused.cpu import threads, update, update_source
 from tests.optimizer_oracle import BFLOAT16, Lion
 
 LARGE = """

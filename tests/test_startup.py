@@ -53,7 +53,9 @@ def test_a_crowd_fills_the_cache_and_an_upgrade_outdates_it(package):
     assert results(start(package)) == [0.75, -1]
     assert cached(package) == filled != {}
 
-    callee = package / "_line.py"  # in another file than the kernel, which Numba would miss
+    callee = (
+        package / "_stats" / "line.py"
+    )  # in another file than the kernel, which Numba would miss
     source = callee.read_text(encoding="utf-8")
     callee.write_text(source.replace("return slope, where", "return 2 * slope, where"), "utf-8")
     assert results(start(package)) == [0.75, -2]

@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 
 import fastslope as fs
-from fastslope._stateful import Stateful
+from fastslope._core.state import Stateful
+from fastslope._core.state_file import _read
 
 VERSION_1 = Path(__file__).parent / "fixtures" / "version1.state"
 
@@ -109,7 +110,7 @@ def assert_close(found, expected):
 def test_format_version_1_opens_whole():
     """The file is `advance(make_all(), 0, 300)` as first released. Never write it again."""
     fs.load(VERSION_1, **(objects := make_all()))
-    assert_close(states(objects), fs.state._read(VERSION_1))
+    assert_close(states(objects), _read(VERSION_1))
     assert [event.step for event in objects["scheduler"].extend([1.0] * 300)] == [365]
     assert advance(objects, 300, 310)["sgd"].steps == 310
 

@@ -1,6 +1,5 @@
-"""What the optimizers and averages share, above both back ends.
+"""Runs arithmetic over many arrays in one pass, on either back end.
 
-`pipeline` writes a step as arithmetic on the symbols of `graph`. `plan` orders that into
-statements, which each back end spells in its own language. A `runner` checks the caller's arrays
-against the `layout` of the weights and launches the result.
+A `plan` orders arithmetic on `operands` into statements, which each back end prints in its own
+language. A `runner` checks the caller's arrays against the `layout` of the weights and launches it.
 """

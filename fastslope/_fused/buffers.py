@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from fastslope._devices import Array, Device
+from fastslope._core.devices import Array, Device
+from fastslope._core.state import Commit, saved_array
 from fastslope._fused.layout import ITEMSIZE, Layout, address_of, aligned_zeros, working
-from fastslope._stateful import Commit, saved_array
 
 # Rows are padded to this many elements, which keeps each aligned in any dtype.
 ROW_MULTIPLE = 32

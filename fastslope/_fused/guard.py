@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from fastslope._arrays import is_tensor
-from fastslope._cpu import headers
-from fastslope._devices import Array
+from fastslope._core.devices import Array
+from fastslope._core.interop import is_tensor
+from fastslope._fused import headers
 from fastslope._fused.layout import address_of
 
 Describe = Callable[[Any], tuple[int, Any]]

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastslope import _arrays
-from fastslope._devices import Array, Device
-from fastslope._stateful import State, require_same
+from fastslope._core import interop
+from fastslope._core.devices import Array, Device
+from fastslope._core.state import State, require_same
 
 ITEMSIZE = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2}
 HALVES = ("float16", "bfloat16")
@@ -33,9 +33,9 @@ def as_bits(array: Array) -> Array:
 
 def float_view(name: str, value: Any) -> tuple[Array, Device, str]:
     """A view of an array of floats, its device and the name of its dtype."""
-    if _arrays.is_tensor(value) and _outgrows_storage(value):
+    if interop.is_tensor(value) and _outgrows_storage(value):
         raise ValueError(f"{name} reaches past its storage, which has been resized or freed")
-    found = _arrays.view(name, np.asarray(value) if isinstance(value, np.generic) else value)
+    found = interop.view(name, np.asarray(value) if isinstance(value, np.generic) else value)
     if found is None:
         raise TypeError(f"{name} must be an array, got {type(value).__name__}")
     array, device = found

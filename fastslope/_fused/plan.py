@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from fastslope._fused import graph
-from fastslope._fused.graph import Cell, Literal, Node, Stream
+from fastslope._fused import operands as graph
 from fastslope._fused.layout import HALVES
+from fastslope._fused.operands import Cell, Literal, Node, Stream
 
 
 class Sweep(NamedTuple):

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from fastslope import _arrays
-from fastslope._arrays import is_tensor
-from fastslope._cpu.headers import DIFFERENT, MOVED
-from fastslope._devices import Array
+from fastslope._core import interop
+from fastslope._core.devices import Array
+from fastslope._core.interop import is_tensor
 from fastslope._fused.guard import Guard, describer
+from fastslope._fused.headers import DIFFERENT, MOVED
 from fastslope._fused.layout import Layout, as_bits, working
 from fastslope._fused.plan import Plan
 from fastslope._fused.table import Operands, Table
@@ -76,7 +76,7 @@ class Runner:
             announce_writes(list(filter(is_tensor, given)))
 
     def _view(self, item: Any) -> Any:
-        found = _arrays.view(self._inputs[0], item)
+        found = interop.view(self._inputs[0], item)
         return item if found is None else found[0]
 
     def _check_and_run(self, given: tuple[Any, ...], argument: float) -> None:
@@ -162,7 +162,7 @@ class Runner:
             for row, slot in enumerate(slots):
                 groups.setdefault((slot.dtype, *dtypes[row :: len(slots)]), []).append(row)
             stages = zip(*(self._planner(*group) for group in groups), strict=True)
-            launch = self._layout.device.backend("update").Launch
+            launch = self._layout.device.backend("_fused.update").Launch
             if len(self._by_dtypes) == _KEPT_LAUNCHES:
                 self._by_dtypes.popitem()
             self._by_dtypes[dtypes] = [

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from fastslope._arrays import is_tensor
-from fastslope._devices import Array
+from fastslope._core.devices import Array
+from fastslope._core.interop import is_tensor
 from fastslope._fused.guard import describer
 from fastslope._fused.layout import Layout, Structure, address_of, as_bits, float_view
 
@@ -31,7 +31,7 @@ def checked_view(
     if array.shape != shape:
         raise ValueError(f"{label} has shape {array.shape}, but must have shape {shape}")
     if writes and (
-        _is_copy(array, value) or not device.backend("update").is_writable(array, value)
+        _is_copy(array, value) or not device.backend("_fused.update").is_writable(array, value)
     ):
         raise ValueError(f"{label} is read-only or immutable, so it cannot be changed in place")
     return array, dtype

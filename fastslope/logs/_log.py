@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fastslope import _values
+from fastslope._core import inputs
 
 
 class LogError(ValueError):
@@ -33,7 +33,7 @@ def as_log(source: Any) -> Log:
     """A `Log` as it is, or one made from a sequence or array of losses."""
     if isinstance(source, Log):
         return source
-    array, device = _values.floats("source", source)
+    array, device = inputs.floats("source", source)
     if array.ndim != 1 or not array.size:
         raise ValueError(f"source must be one series of losses, got shape {array.shape}")
     return Log(np.array(device.to_host(array), np.float64), np.arange(1.0, array.size + 1))

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fastslope.events import Event
+from fastslope._control.events import Event
 from fastslope.logs._log import Log, as_log, missing_extra, printable
 from fastslope.logs._report import Report
 from fastslope.logs._wording import headline

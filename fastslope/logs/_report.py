@@ -7,17 +7,17 @@ from typing import Any, Literal
 
 import numpy as np
 
-from fastslope import _checks
-from fastslope._values import MAX_WINDOW
-from fastslope.counts import count_steps_without_decrease
-from fastslope.divergence import DivergenceDetector
-from fastslope.events import Event
+from fastslope._control.divergence import DivergenceDetector
+from fastslope._control.events import Event
+from fastslope._control.scheduler import PlateauScheduler
+from fastslope._core import checks
+from fastslope._core.inputs import MAX_WINDOW
+from fastslope._stats.counts import count_steps_without_decrease
+from fastslope._stats.series import fit
+from fastslope._stats.trend import Trend
 from fastslope.logs._log import Log, as_log
 from fastslope.logs._read import read_log
 from fastslope.logs._wording import describe
-from fastslope.scheduler import PlateauScheduler
-from fastslope.series import fit
-from fastslope.trend import Trend
 
 Verdict = Literal["improving", "flat", "rising", "diverged", "too short to judge"]
 
@@ -108,7 +108,7 @@ def report(source: Any, column: str | None = None, *, window: int | None = None)
     'improving'
     """
     if window is not None:
-        window = _checks.integer("window", window, 3, MAX_WINDOW)
+        window = checks.integer("window", window, 3, MAX_WINDOW)
     if isinstance(source, str | os.PathLike) or hasattr(source, "read"):
         log = read_log(source, column)
     elif column is not None:

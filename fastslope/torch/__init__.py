@@ -1,6 +1,6 @@
 """The scheduler, Autopilot and the optimizers for PyTorch. Needs the `torch` extra."""
 
-from fastslope.torch._ranks import all_reduce
+from fastslope.torch._distributed import all_reduce
 from fastslope.torch.autopilot import Autopilot
 from fastslope.torch.optimizers import SGD, AdaGrad, Adam, AdamW, Optimizer, RMSProp
 from fastslope.torch.scheduler import PlateauScheduler

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from fastslope._fused.pipeline import UPDATES
-from fastslope._ranks import AllReduce
-from fastslope.optimizer import Optimizer
+from fastslope._core.distributed import AllReduce
+from fastslope._optim.optimizer import Optimizer
+from fastslope._optim.pipeline import UPDATES
 
 gradient_of = operator.attrgetter("grad")
 

@@ -6,15 +6,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from fastslope import _checks, autopilot
-from fastslope._ranks import AllReduce
-from fastslope._stateful import Commit, State, require_same
-from fastslope.events import Event
-from fastslope.torch._ranks import default_all_reduce
-from fastslope.torch._rates import GROUP_RATES, Rates
+from fastslope._control.autopilot import pilot
+from fastslope._control.events import Event
+from fastslope._control.rates import GROUP_RATES, Rates
+from fastslope._core import checks
+from fastslope._core.distributed import AllReduce
+from fastslope._core.state import Commit, State, require_same
+from fastslope.torch._distributed import default_all_reduce
 
 
-class Autopilot(autopilot.Autopilot):
+class Autopilot(pilot.Autopilot):
     """Lowers the rate, rolls back and stops. Call `step(loss)` after each `optimizer.step()`.
 
     A rollback restores the module's parameters and buffers, the optimizer's parameters and state,
@@ -50,7 +51,7 @@ class Autopilot(autopilot.Autopilot):
 
     def step(self, loss: Any) -> Event | None:
         """Takes the training loss, as a number or a tensor."""
-        return super().step(_checks.number("loss", loss))
+        return super().step(checks.number("loss", loss))
 
     def _state(self) -> State:
         """With tensors for arrays, so that `torch.load` accepts it."""

@@ -9,9 +9,10 @@ from typing import Any, ClassVar
 import torch
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from fastslope import _checks, optimizer, rules
-from fastslope._ranks import AllReduce, check_all_reduce
-from fastslope._stateful import State
+from fastslope._core import checks
+from fastslope._core.distributed import AllReduce, check_all_reduce
+from fastslope._core.state import State
+from fastslope._optim import optimizer, rules
 from fastslope.torch._engine import Engine, gradient_of
 
 _parameters_of = operator.itemgetter("params")
@@ -44,7 +45,7 @@ class Optimizer(torch.optim.Optimizer):
         check_all_reduce(all_reduce)
         if state_dtype is not None:
             name = str(state_dtype).removeprefix("torch.")
-            state_dtype = _checks.choice("state_dtype", name, ("bfloat16", "float32"))
+            state_dtype = checks.choice("state_dtype", name, ("bfloat16", "float32"))
         rule = self.core._rule
         defaults = {"lr": rule.default_lr if lr is None else lr, **rule.checked(options)}
         self._all_reduce = all_reduce
@@ -118,7 +119,7 @@ class Optimizer(torch.optim.Optimizer):
             super().load_state_dict(state_dict)
 
     def _check(self, group: dict[str, Any]) -> dict[str, Any]:
-        _checks.real("lr", group["lr"], 0)
+        checks.real("lr", group["lr"], 0)
         self.core._rule.checked({name: group[name] for name in self.core._rule.defaults})
         for name in ("maximize", "centered", "differentiable"):
             if group.get(name):

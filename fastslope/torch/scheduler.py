@@ -5,13 +5,14 @@ from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from fastslope import _checks, scheduler
-from fastslope._callbacks import with_arrays, with_lists
-from fastslope._ranks import AllReduce
-from fastslope._stateful import Commit, State, Stateful
-from fastslope.events import Event
-from fastslope.torch._ranks import default_all_reduce
-from fastslope.torch._rates import Rates
+from fastslope._control import scheduler
+from fastslope._control.callbacks import with_arrays, with_lists
+from fastslope._control.events import Event
+from fastslope._control.rates import Rates
+from fastslope._core import checks
+from fastslope._core.distributed import AllReduce
+from fastslope._core.state import Commit, State, Stateful
+from fastslope.torch._distributed import default_all_reduce
 
 
 class PlateauScheduler(Stateful, ReduceLROnPlateau):
@@ -47,7 +48,7 @@ class PlateauScheduler(Stateful, ReduceLROnPlateau):
         self._rates = rates = Rates(optimizer, schedulers)
         self.optimizer, self.last_epoch = optimizer, 0
         self._floors = _checked_floors(min_lr, len(rates.peaks))
-        lr = _checks.real("optimizer's lr", rates.lr, 0, ends="()")
+        lr = checks.real("optimizer's lr", rates.lr, 0, ends="()")
         pairs = zip(self._floors, rates.peaks, strict=False)
         lowest = min((floor * (lr / peak) for floor, peak in pairs if peak), default=None)
         self._core = scheduler.PlateauScheduler(
@@ -64,7 +65,7 @@ class PlateauScheduler(Stateful, ReduceLROnPlateau):
     def step(self, metrics: Any) -> Event | None:
         """Takes a loss, as a number or a tensor."""
         if type(metrics) is not float:
-            metrics = _checks.number("metrics", metrics)
+            metrics = checks.number("metrics", metrics)
         event = self._core.step(metrics)
         self.last_epoch += 1
         if event is not None and event.kind == "drop":
@@ -101,7 +102,7 @@ class PlateauScheduler(Stateful, ReduceLROnPlateau):
     def _prepare(self, state: Mapping[str, Any]) -> Commit:
         adopt = self._core._checked(with_arrays(state["scheduler"]))
         floors = _checked_floors(state["floors"], len(state["floors"]))
-        last_epoch = _checks.integer("state's last_epoch", state["last_epoch"])
+        last_epoch = checks.integer("state's last_epoch", state["last_epoch"])
 
         def commit() -> None:
             adopt()
@@ -118,4 +119,4 @@ def _checked_floors(min_lr: Any, groups: int) -> list[float]:
         raise ValueError(
             f"min_lr must have one floor for each of {groups} groups, got {len(floors)}"
         )
-    return [_checks.real("min_lr", floor, 0) for floor in floors]
+    return [checks.real("min_lr", floor, 0) for floor in floors]

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from fastslope._cuda.program import OPTIONS
+from fastslope._compile.cuda.program import OPTIONS
 
 ARCHITECTURES = ["sm_75", "sm_80", "sm_90"]
 

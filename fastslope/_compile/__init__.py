@@ -1,0 +1,1 @@
+"""How Python becomes machine code: Numba's settings, intrinsics, and the tracer."""

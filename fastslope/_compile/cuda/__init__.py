@@ -1,0 +1,1 @@
+"""Prints traced formulas as CUDA, and builds and launches the sources in kernels/."""

@@ -1,0 +1,1 @@
+"""Decisions about a run: when to change the rate, roll back or stop."""

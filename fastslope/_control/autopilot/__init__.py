@@ -1,0 +1,1 @@
+"""Autopilot and its parts."""

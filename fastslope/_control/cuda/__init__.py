@@ -1,0 +1,1 @@
+"""The plateau test on a GPU."""

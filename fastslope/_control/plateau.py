@@ -1,0 +1,45 @@
+"""The scheduler's policy, as arithmetic that both back ends compile."""
+
+from typing import NamedTuple
+
+from fastslope._compile.jit import jitable
+from fastslope._stats.line import Line, mean
+from fastslope.ops import sqrt, where
+
+
+class Policy(NamedTuple):
+    """Tests fall on the window's value number `patience`, and then every `interval` values."""
+
+    patience: int
+    interval: int
+    quantile: float  # of the values that the trimmed fit keeps
+    score: float  # the standard errors by which the slope must be negative
+    least_fall: float  # per step, relative to the mean loss
+    factor: float
+    min_lr: float
+    sign: float  # the window holds sign * loss
+
+
+class Plateau(NamedTuple):
+    """What a back end records of a decision."""
+
+    step: int
+    lr: float  # from then on
+    stop: bool
+    line: Line  # the untrimmed fit
+    origin: float  # the position of the window's first value
+
+
+@jitable
+def shows_progress(line: Line, score: float, least_fall: float) -> bool:
+    """`Phi(fall / stderr) >= probability`, multiplied out."""
+    fall = -(line.slope + line.tilt) - least_fall * abs(mean(line))
+    freedom = where(line.n > 2, line.n - 2.0, 0.0)
+    return (line.n > 2) & (fall > 0) & (fall * sqrt(line.spread * freedom) >= score * line.norm)
+
+
+def after_plateau(lr: float, factor: float, min_lr: float) -> tuple[float, bool]:
+    """The next rate, and whether to stop instead."""
+    # The slack lets three drops of 0.1 reach a thousandth, whichever way they round.
+    stop = lr * factor < min_lr * (1 - 1e-9)
+    return where(stop, lr, lr * factor), stop

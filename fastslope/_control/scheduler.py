@@ -1,0 +1,256 @@
+"""Lowers the learning rate when the loss stops falling."""
+
+from collections.abc import Mapping
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+
+from fastslope._control.events import Event, announce
+from fastslope._control.plateau import Plateau, Policy
+from fastslope._core import checks, inputs
+from fastslope._core.devices import CPU, Array, device_named
+from fastslope._core.distributed import AllReduce, Ranks
+from fastslope._core.inputs import MAX_WINDOW
+from fastslope._core.state import Commit, State, Stateful, require_same
+from fastslope._stats.counts import count_steps_without_decrease
+from fastslope._stats.cpu.summarise import LARGEST
+from fastslope._stats.line import estimates, probabilities
+from fastslope._stats.stream import checked_store
+from fastslope._stats.trend import Trend, shaped
+
+TESTS_PER_WINDOW = 200
+
+
+def _checked_options(options: Mapping[str, Any]) -> State:
+    return {
+        "patience": checks.integer("patience", options["patience"], 3, MAX_WINDOW),
+        "factor": checks.real("factor", options["factor"], 0, 1, "()"),
+        "min_lr": checks.real("min_lr", options["min_lr"], 0),
+        "probability": checks.real("probability", options["probability"], 0.5, 1, "()"),
+        "quantile_discard": checks.real(
+            "quantile_discard", options["quantile_discard"], 0, 1, "[)"
+        ),
+        "min_improvement": checks.real("min_improvement", options["min_improvement"], 0),
+        "warmup": checks.integer("warmup", options["warmup"]),
+        "mode": checks.choice("mode", options["mode"], ("min", "max")),
+    }
+
+
+class PlateauScheduler(Stateful):
+    """Multiplies `lr` by `factor` when the last `patience` losses show no fall, and finally stops.
+
+    A plateau needs `p_decreasing < probability` both with and without the largest losses: a spike
+    fools the plain fit, and a fall at the window's start fools the trimmed one.
+
+    Args:
+        lr: The first learning rate.
+        patience: The length of the window, which each drop empties.
+        factor: What a drop multiplies the rate by.
+        min_lr: A drop below this is a stop instead. The default, `lr / 1000`, allows three drops.
+        probability: How sure of a fall the test must be to go on, between 0.5 and 1.
+        quantile_discard: The share of the largest losses that the trimmed fit leaves out.
+        min_improvement: The fall per window, relative to the mean loss, that does not yet count.
+        warmup: How many first steps to ignore.
+        mode: "max" for a score that should rise.
+        device: "cuda" keeps the window, the decision and the rate on a GPU.
+        all_reduce: Returns the sum of a float over all ranks, so that they decide alike.
+
+    >>> scheduler = PlateauScheduler(0.1, patience=5)
+    >>> [(event.kind, event.step) for event in scheduler.extend([1.0] * 30)]
+    [('drop', 5), ('drop', 10), ('drop', 15), ('stop', 20)]
+    """
+
+    _tests_per_window = TESTS_PER_WINDOW
+
+    def __init__(
+        self,
+        lr: float,
+        *,
+        patience: int = 2000,
+        factor: float = 0.1,
+        min_lr: float | None = None,
+        probability: float = 0.51,
+        quantile_discard: float = 0.10,
+        min_improvement: float = 0.0,
+        warmup: int = 0,
+        mode: str = "min",
+        device: Any = "cpu",
+        all_reduce: AllReduce | None = None,
+    ) -> None:
+        lr = checks.real("lr", lr, 0, ends="()")
+        options = _checked_options(
+            {
+                "patience": patience,
+                "factor": factor,
+                "min_lr": lr / 1000 if min_lr is None else min_lr,
+                "probability": probability,
+                "quantile_discard": quantile_discard,
+                "min_improvement": min_improvement,
+                "warmup": warmup,
+                "mode": mode,
+            }
+        )
+        if options["min_lr"] > lr:
+            raise ValueError(f"min_lr must be at most lr, {lr:g}, got {min_lr:g}")
+        self._device = device_named(device)
+        self._ranks = None if all_reduce is None else Ranks(all_reduce)
+        if self._ranks and self._device is not CPU:
+            raise ValueError("all_reduce works on the host; on a GPU, reduce the loss before step")
+        with self._device.active():
+            self._rate = self._device.xp.empty(1, np.float64)
+        window = {"count": 0, "values": np.empty((1, 0)), "ceilings": np.full(1, LARGEST)}
+        self._adopt(options, lr, {**window, "steps": 0, "done": False})
+
+    def step(self, loss: Any) -> Event | None:
+        """Takes a loss. On a GPU this never waits and returns None: see `poll`."""
+        schedule = self._schedule
+        if self._ranks is not None:
+            loss = self._ranks.mean(checks.number("loss", loss))
+        elif type(loss) is not float:
+            given = loss
+            host = type(loss) in inputs.HOST_SCALARS
+            loss = float(loss) if host else inputs.scalar("loss", loss, self._device)
+            if type(loss) is not float:
+                with self._device.active(given):
+                    schedule.step(loss)
+                return None
+        if len(schedule.waiting) < schedule.room:
+            schedule.waiting.append(loss)
+            return None
+        return self.poll()[0] if schedule.step(loss) else None
+
+    def extend(self, losses: Any) -> list[Event]:
+        """Takes each of `losses` in turn, and returns the events."""
+        values = inputs.on_device("losses", losses, self._device)
+        if values.ndim != 1:
+            raise ValueError(f"losses must have shape (steps,), got {values.shape}")
+        if self._ranks is not None:
+            values = np.array([self._ranks.mean(loss) for loss in values.tolist()])
+        with self._device.active(losses):
+            self._schedule.replay(values)
+            return self.poll()
+
+    def poll(self) -> list[Event]:
+        """The events not yet returned. Only a scheduler on a GPU holds any back."""
+        with self._device.active():
+            return [announce(self._event(plateau)) for plateau in self._schedule.collect()]
+
+    def reset(self) -> None:
+        """Empties the window, as a drop does."""
+        with self._device.active():
+            self._schedule.restart()
+
+    @property
+    def lr(self) -> Any:
+        """The current rate, which can also be set. On a GPU it is a live 0-d view of `rate`."""
+        return shaped(self._rate, ())
+
+    @lr.setter
+    def lr(self, lr: float) -> None:
+        lr = checks.real("lr", lr, 0, ends="()")
+        with self._device.active():
+            self._rate.fill(lr)
+
+    @property
+    def rate(self) -> Array:
+        """The one-element array that holds `lr`. An optimizer given it as `lr` follows it."""
+        return self._rate
+
+    @property
+    def done(self) -> bool:
+        """Whether there has been a stop."""
+        return self._schedule.done()
+
+    @property
+    def steps_without_decrease(self) -> int:
+        """`count_steps_without_decrease` of the losses in the window."""
+        with self._device.active():
+            values = self._schedule.values()[0]
+            return int(count_steps_without_decrease(values, self._options["probability"]))
+
+    @property
+    def patience(self) -> int:
+        return self._options["patience"]
+
+    @property
+    def factor(self) -> float:
+        return self._options["factor"]
+
+    @property
+    def min_lr(self) -> float:
+        return self._options["min_lr"]
+
+    def _event(self, plateau: Plateau) -> Event:
+        sign = self._schedule.policy.sign
+        slope, intercept, sigma, stderr = estimates(plateau.line, plateau.origin)
+        n, slope = int(plateau.line.n), sign * slope
+        fit = (slope, sign * intercept, sigma, stderr, *probabilities(slope, stderr))
+        trend = Trend(n, self.patience - n, *fit)
+        subject, verb = ("loss", "fall") if sign > 0 else ("score", "rise")
+        least = self._options["min_improvement"]
+        evidence = f"slope {slope:+.2g} ± {stderr:.2g} a step" if n > 2 else "too few finite values"
+        outcome = (
+            f"another drop would take the rate below {self.min_lr:.3g}"
+            if plateau.stop
+            else f"the rate drops to {plateau.lr:.3g}"
+        )
+        reason = (
+            f"the {subject} shows no {verb}{f' of {100 * least:g}%' if least else ''} "
+            f"over the last {self.patience:,} steps ({evidence}); {outcome}"
+        )
+        return Event("stop" if plateau.stop else "drop", plateau.step, plateau.lr, trend, reason)
+
+    def _adopt(self, options: State, lr: float, window: State) -> None:
+        patience = options["patience"]
+        policy = Policy(
+            patience=patience,
+            interval=max(patience // self._tests_per_window, 1),
+            quantile=1 - options["quantile_discard"],
+            score=NormalDist().inv_cdf(options["probability"]),
+            least_fall=options["min_improvement"] / patience,
+            factor=options["factor"],
+            min_lr=options["min_lr"],
+            sign=1.0 if options["mode"] == "min" else -1.0,
+        )
+        with self._device.active():
+            schedule = self._device.backend("_control.plateau").Schedule(
+                self._device, policy, self._rate
+            )
+            schedule.resume(window, max(options["warmup"] - window["steps"], 0))
+            self._rate.fill(lr)
+            schedule = self._device.supersede(getattr(self, "_schedule", None), schedule)
+        self._options, self._schedule = options, schedule
+
+    def _state(self) -> State:
+        with self._device.active():
+            lr = self._device.to_host(self._rate).item()
+            return {**self._options, "lr": lr, **self._schedule.state()}
+
+    def _prepare(self, state: Mapping[str, Any]) -> Commit:
+        require_same(state, patience=self.patience)
+        options, lr = _checked_options(state), checks.real("lr", state["lr"], 0)
+        window = checked_store(state, 1, self.patience)
+        window["steps"] = checks.integer("state's steps", state["steps"], window["count"])
+        window["done"] = checks.flag("state's done", state["done"])
+        if window["count"] and window["steps"] < options["warmup"]:
+            raise ValueError("state is damaged: it holds losses from within its warm-up")
+        return lambda: self._adopt(options, lr, window)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_schedule": self.state_dict()}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
+        with self._device.active():  # CuPy unpickles onto whichever device is current
+            self._rate = self._device.xp.asarray(self._rate)
+        self.load_state_dict(attributes["_schedule"])
+
+    def __copy__(self) -> "PlateauScheduler":
+        twin = object.__new__(type(self))
+        twin.__setstate__({**self.__getstate__(), "_rate": self._rate.copy()})
+        return twin
+
+    def __repr__(self) -> str:
+        options = ", ".join(f"{name}={value!r}" for name, value in self._options.items())
+        return f"{type(self).__name__}({float(self.lr)!r}, {options})"

@@ -1,1 +1,0 @@
-"""The CPU back end: Numba kernels and the code that launches them."""

@@ -1,0 +1,1 @@
+"""Prints plans as Numba loops, and launches them."""

@@ -1,0 +1,127 @@
+"""Launches plans on the CPU: one call for any number of arrays, threaded if they are large."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numba
+import numpy as np
+
+from fastslope._compile.jit import jitable, kernel
+from fastslope._compile.memory import call, pointer, word
+from fastslope._core.devices import Array
+from fastslope._fused.cpu import threads
+from fastslope._fused.cpu.update_source import compiled, source
+from fastslope._fused.layout import address_of
+from fastslope._fused.plan import Plan
+from fastslope._fused.table import Table
+
+# The work is cut by its size alone, so sums do not depend on the number of threads.
+_SMALLEST_SHARE = 2**13
+_MOST_SHARES = 256
+_THREADS_FROM, _THREADS_ALWAYS_FROM = 2**16, 2**23
+
+_SHARES, _FIRSTS, _SUMS, _TOTALS = range(4)
+_PIECE_WORDS = 5  # the row's address, start, stop, whether to count, and the function's address
+_SUM_BYTES = 64  # a cache line for each share
+
+
+@jitable
+def _run_share(job: int, share: Any, argument: float) -> None:
+    sums = word(job, _SUMS) + _SUM_BYTES * share
+    pointer(sums, np.float64)[0] = pointer(sums, np.float64)[1] = 0.0
+    piece, end = word(word(job, _FIRSTS), share), word(word(job, _FIRSTS), share + 1)
+    while piece < end:
+        call(word(piece, 4), piece, argument, sums)
+        piece += 8 * _PIECE_WORDS
+
+
+@jitable
+def _finish(job: int, argument: float) -> None:
+    """The last share advances the counters, which all the others must have read by then."""
+    shares = word(job, _SHARES)
+    _run_share(job, shares, argument)
+    first = second = 0.0
+    while shares >= 0:
+        sums = pointer(word(job, _SUMS) + _SUM_BYTES * shares, np.float64)
+        first, second, shares = first + sums[0], second + sums[1], shares - 1
+    totals = pointer(word(job, _TOTALS), np.float64)
+    totals[0], totals[1] = first, second
+
+
+def _serial(job: int, argument: float) -> None:
+    for share in range(word(job, _SHARES)):
+        _run_share(job, share, argument)
+    _finish(job, argument)
+
+
+def _threaded(job: int, argument: float) -> None:
+    for share in numba.prange(word(job, _SHARES)):
+        _run_share(job, np.int64(share), argument)
+    _finish(job, argument)
+
+
+@functools.cache
+def _drivers() -> tuple[Any, Any]:
+    """They reach a plan's code by address, so each is compiled once for all plans."""
+    serial = kernel(_serial, nogil=True).compile((numba.int64, numba.float64))
+    return serial, kernel(_threaded, nogil=True, parallel=True)
+
+
+class Launch:
+    """Runs each plan on its rows of a table. Their sums of squares go to `totals`."""
+
+    def __init__(
+        self, table: Table, plans: Sequence[tuple[Plan, list[int]]], totals: Array | None
+    ) -> None:
+        work = sorted(
+            (row, compiled(source(plan, table.columns)).address)
+            for plan, rows in plans
+            for row in rows
+        )
+        shares = _shares([(table.row_address(row), table.sizes[row], f) for row, f in work])
+        pieces = np.array([piece for share in shares for piece in share], np.int64)
+        firsts = address_of(pieces) + 8 * _PIECE_WORDS * np.cumsum([0, *map(len, shares)])
+        sums = np.zeros((len(shares), _SUM_BYTES), np.uint8)
+        totals = np.zeros(2) if totals is None else totals
+        job = np.array([len(shares) - 1, *map(address_of, (firsts, sums, totals))], np.int64)
+        self._memory = table, pieces, firsts, sums, totals, job
+        self._job, total, (serial, threaded) = address_of(job), sum(table.sizes), _drivers()
+        self._drive: Callable[[int, float], None] = serial
+        if total >= _THREADS_ALWAYS_FROM:
+            self._drive = functools.partial(threads.run, serial, threaded)
+        elif total >= _THREADS_FROM:
+            self._drive = threads.Faster(serial, threaded).run
+
+    def run(self, argument: float, source: Any) -> None:
+        self._drive(self._job, argument)
+
+
+def _shares(arrays: list[tuple[int, int, int]]) -> list[list[tuple[int, ...]]]:
+    """Cuts (row, size, function) into equal shares of pieces, and the last one that counts."""
+    total = sum(size for _, size, _ in arrays)
+    if total < _THREADS_FROM:
+        return [[(row, 0, size, 1, function) for row, size, function in arrays]]
+    count = min(_MOST_SHARES, 1 << (total // _SMALLEST_SHARE).bit_length() - 1)
+    length = -(-total // count)
+    shares: list[list[tuple[int, ...]]] = [[] for _ in range(count)]
+    before = 0
+    for row, size, function in arrays:
+        start = 0
+        while start < size:
+            share = min((before + start) // length, count - 1)
+            stop = (share + 1) * length - before
+            stop = min(size, stop + -stop % 64)  # whole vectors and cache lines
+            shares[share].append((row, start, stop, 0, function))
+            start = stop
+        before += size
+    return [*shares, [(row, 0, 0, 1, function) for row, _, function in arrays]]
+
+
+def is_writable(array: Array, source: Any) -> bool:
+    return bool(array.flags.writeable)
+
+
+def as_result(flag: Array) -> Any:
+    """What a step returns for a flag in this device's memory."""
+    return bool(flag)

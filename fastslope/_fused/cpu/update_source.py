@@ -1,0 +1,102 @@
+"""Spells a plan as a Python function and compiles it. The cache is keyed on that text."""
+
+import functools
+import hashlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numba
+import numpy as np
+
+from fastslope import ops
+from fastslope._compile import hints, memory
+from fastslope._compile.jit import source_digest
+from fastslope._fused.buffers import ROW_MULTIPLE
+from fastslope._fused.cpu import halves
+from fastslope._fused.layout import HALVES, ITEMSIZE
+from fastslope._fused.plan import Access, Loop, Plan
+
+_NAMES = {
+    **vars(math),
+    **vars(halves),
+    **vars(hints),
+    **{name: getattr(np, name) for name in ("float32", "float64", "int64", "uint16", "uint32")},
+    "INF": math.inf,
+    "NOT_A_NUMBER": math.nan,
+    "floor": np.floor,
+    "fma": ops._fused,
+    "where": ops._select,
+    "at": memory.at,
+    "pointer": memory.pointer,
+    "word": memory.word,
+    "__name__": __name__,
+}
+
+
+def source(plan: Plan, columns: Sequence[str]) -> str:
+    """A piece is the address of an array's row in the table, a range, and whether to count."""
+    lines = ["row, start, stop = word(piece, 0), word(piece, 1), word(piece, 2)"]
+    lines += [f"{name}_at = word(row, {index})" for index, name in enumerate(columns)]
+    lines += [f"{name} = pointer({name}_at, float64)" for name in plan.cells]
+    lines += [f"{name} = {text}" for name, text, _ in plan.scalars]
+    for loop in plan.loops:
+        lines += [f"if {loop.when}:", *(f"    {line}" for line in _loop(loop, plan.noise))]
+    if not plan.sums:
+        lines.append("interleave_loops_above()")
+    if plan.counts:
+        lines += ["if word(piece, 3):", *(f"    {cell} = {new}" for cell, new in plan.counts)]
+    return "(piece, argument, sums):\n" + "".join(f"    {line}\n" for line in lines)
+
+
+def _loop(loop: Loop, noise: Sequence[str]) -> Iterator[str]:
+    for name, scalar, boolean in loop.constants:
+        yield f"{name} = {scalar if boolean else f'{loop.real}({scalar})'}"
+    yield from dict.fromkeys(map(_pointer, loop.accesses))
+    for index, store in enumerate(loop.rounded if noise else ()):
+        yield f"{store.operand}_key = noise_key({', '.join(noise)}, index_at, {index})"
+    yield from (f"sum{index} = 0.0" for index in range(len(loop.squares)))
+    yield "for i in range(start, stop):"
+    for line in loop.body:
+        if isinstance(line, Access):
+            yield f"    {_access(line, loop.real, bool(noise))}"
+        else:
+            yield f"    {line.name} = {line.text}"
+    for index, value in enumerate(loop.squares):
+        yield f"    sum{index} = add_square(sum{index}, {value})"
+    yield from (f"pointer(sums, float64)[{i}] += sum{i}" for i in range(len(loop.squares)))
+
+
+def _access(access: Access, real: str, stochastic: bool) -> str:
+    operand, dtype, _, value, stores = access
+    element = f"{operand}_p[i]"
+    if not stores:
+        return f"{value} = {real}({f'from_{dtype}({element})' if dtype in HALVES else element})"
+    if dtype not in HALVES:
+        return f"{element} = {value}"
+    rounding = f"{operand}_key, i" if stochastic else "uint32(NEAREST), 0"
+    kind = f"{dtype}_moment" if operand.startswith("moment") else dtype
+    return f"{element} = to_{kind}(float32({value}), {rounding})"
+
+
+def _pointer(access: Access) -> str:
+    operand, dtype, row, _, _ = access
+    pitch = f"(size_at + -size_at % {ROW_MULTIPLE}) * {ITEMSIZE[dtype]}"
+    address = f"{operand}_at" if row is None else f"{operand}_at + int64({row}) * {pitch}"
+    return f"{operand}_p = pointer({address}, {'uint16' if dtype in HALVES else dtype})"
+
+
+def defined(text: str) -> Any:
+    """The Python function. Numba names its cache files after it."""
+    name = f"update_{hashlib.sha256((source_digest() + text).encode()).hexdigest()[:24]}"
+    names = dict(_NAMES)
+    exec(compile(f"def {name}{text}", __file__, "exec"), names)
+    return names[name]
+
+
+@functools.cache
+def compiled(text: str) -> Any:
+    try:
+        return numba.cfunc(memory.PIECE, cache=True, error_model="numpy")(defined(text))
+    except RuntimeError:  # no folder is writable
+        return numba.cfunc(memory.PIECE, error_model="numpy")(defined(text))

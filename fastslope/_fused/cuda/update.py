@@ -1,0 +1,98 @@
+"""Launches plans on a GPU. After its first call, a launch neither uploads, allocates nor waits."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fastslope._compile.cuda.program import Program
+from fastslope._core import gpu
+from fastslope._core.devices import Array
+from fastslope._fused.cuda.update_source import source
+from fastslope._fused.plan import Plan
+from fastslope._fused.table import Table
+
+# How many addresses a launch takes by value. The larger fits in 4 KB of kernel parameters.
+_FEW, _MANY = 16, 496
+# Elements for each block: enough to hide its start, and few enough to fill the device evenly.
+_SMALLEST_CHUNK, _LARGEST_CHUNK, _WANTED_BLOCKS = 2**12, 2**13, 2**11
+_READ_ONLY_FACTOR = 4  # a sum moves far fewer bytes for each element
+
+
+@functools.cache
+def _program(work: str, addresses: int) -> Program:
+    return Program("update.cu", work, {"Inputs": _inputs_dtype(addresses)})
+
+
+def _inputs_dtype(addresses: int) -> np.dtype[Any]:
+    return np.dtype([("addresses", np.int64, (addresses,))])
+
+
+def _room(addresses: int) -> int:
+    return _FEW if addresses <= _FEW else _MANY
+
+
+def program(plan: Plan, table: Table, arrays: int) -> Program:
+    inputs = len(table.inputs)
+    return _program(source(plan, table.columns, inputs), _room(arrays * inputs))
+
+
+class Launch:
+    """Runs each plan on its rows of a table. Their sums of squares go to `totals`."""
+
+    def __init__(
+        self, table: Table, plans: Sequence[tuple[Plan, list[int]]], totals: Array | None
+    ) -> None:
+        device: Any = table.device
+        self._device, self._addresses, xp = device, table.input_addresses, device.xp
+        wanted = 1 << (sum(table.sizes) // _WANTED_BLOCKS).bit_length()
+        chunk = min(max(wanted, _SMALLEST_CHUNK), _LARGEST_CHUNK)
+        chunk *= 1 if totals is None else _READ_ONLY_FACTOR
+        # An empty array still has a block, which advances its counters.
+        blocks = np.maximum(-(-np.array(table.sizes) // chunk), 1)
+        most, width = _MANY // len(table.inputs), len(table.inputs)
+        batches = [
+            (plan, np.array(rows[start : start + most]))
+            for plan, rows in plans
+            for start in range(0, len(rows), most)
+        ]
+        self._launches, before = [], 0
+        rows_on_device = xp.asarray(table.rows)
+        partials = None if totals is None else xp.empty(2 * int(blocks.sum()), np.float64)
+        for number, (plan, rows) in enumerate(batches, 1):
+            firsts = np.cumsum([0, *blocks[rows]])
+            launch = program(plan, table, len(rows)).bind(
+                device,
+                "update",
+                int(firsts[-1]),
+                rows_on_device,
+                xp.asarray(np.stack([np.append(rows, 0), firsts], axis=1, dtype=np.int64)),
+                len(rows),
+                chunk,
+                xp.zeros(len(rows) + 1, np.uint32),
+                partials,
+                before,
+                totals if number == len(batches) else None,
+            )
+            inputs = np.zeros(1, _inputs_dtype(_room(len(rows) * width)))
+            cells = inputs["addresses"][0, : len(rows) * width].reshape(-1, width)
+            unbroken = rows[-1] - rows[0] == len(rows) - 1  # a slice is much quicker
+            chosen = slice(int(rows[0]), int(rows[-1]) + 1) if unbroken else rows
+            self._launches.append((launch, inputs, cells, chosen))
+            before += int(firsts[-1])
+
+    def run(self, argument: float, source: Any) -> None:
+        with self._device.active(source):
+            for launch, inputs, cells, rows in self._launches:
+                cells[...] = self._addresses[rows]
+                launch(inputs, argument)
+
+
+def is_writable(array: Array, source: Any) -> bool:
+    return gpu.is_writable(source)
+
+
+def as_result(flag: Array) -> Any:
+    """What a step returns: the flag itself, so that the host waits only if it is read."""
+    return flag

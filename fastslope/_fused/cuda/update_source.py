@@ -1,0 +1,100 @@
+"""Spells a plan as the CUDA struct `Work`, which kernels/update.cu runs."""
+
+from collections.abc import Iterator, Sequence
+
+from fastslope._compile.cuda.program import C_TYPES
+from fastslope._fused.buffers import ROW_MULTIPLE
+from fastslope._fused.layout import ITEMSIZE
+from fastslope._fused.plan import Access, Loop, Plan
+
+_ACCESS_BYTES = 16
+_BYTES_IN_FLIGHT = 64  # for each thread
+
+
+def source(plan: Plan, columns: Sequence[str], inputs: int) -> str:
+    """One thread of a block calls `prepare`, which fills in each loop's struct; then all `run`."""
+    numbers, fixed = range(len(plan.loops)), len(columns) - inputs
+    lines = [
+        '#include "update.cuh"',
+        *(line for n, loop in enumerate(plan.loops) for line in _struct(n, loop, bool(plan.noise))),
+        "struct Work {",
+        f"static constexpr int COLUMNS = {len(columns)}, INPUTS = {inputs}, SUMS = {plan.sums:d};",
+        *(f"Loop{number} loop{number};" for number in numbers),
+        "DEVICE void prepare(const i64* row, const i64* given, double argument,",
+        "                    u32* ticket, u32 blocks) {",
+        *(f"const i64 {name}_at = row[{i}];" for i, name in enumerate(columns[:fixed])),
+        *(f"const i64 {name}_at = given[{i}];" for i, name in enumerate(columns[fixed:])),
+        *(f"double* {name} = (double*){name}_at;" for name in plan.cells),
+        *(f"const auto {name} = {text};" for name, text, _ in plan.scalars),
+        *(f"loop{n}.{line};" for n, loop in enumerate(plan.loops) for line in _fill(loop, plan)),
+    ]
+    if plan.counts:
+        counts = " ".join(f"{cell} = {new};" for cell, new in plan.counts)
+        lines.append(f"if (is_last(ticket, blocks)) {{ {counts} }}")
+    lines += [
+        "}",
+        "DEVICE void run(i64 start, i64 stop, double* sums) const {",
+        *(f"sweep(loop{number}, start, stop, sums);" for number in numbers),
+        "}};",
+    ]
+    return "\n".join(lines)
+
+
+def _firsts(loop: Loop) -> list[Access]:
+    """The first access to each operand."""
+    return list({access.operand: access for access in reversed(loop.accesses)}.values())
+
+
+def _fill(loop: Loop, plan: Plan) -> Iterator[str]:
+    yield f"when = {loop.when}"
+    yield from (f"{name} = {scalar}" for name, scalar, _ in loop.constants)
+    for operand, dtype, row, _, _ in _firsts(loop):
+        pitch = f"(size_at + {ROW_MULTIPLE - 1}) / {ROW_MULTIPLE} * {ROW_MULTIPLE}"
+        offset = "" if row is None else f" + (i64){row} * ({pitch})"
+        yield f"{operand}_p = ({C_TYPES[dtype]}*){operand}_at{offset}"
+    for index, store in enumerate(loop.rounded if plan.noise else ()):
+        yield f"{store.operand}_key = noise_key({', '.join(plan.noise)}, index_at, {index})"
+
+
+def _struct(number: int, loop: Loop, stochastic: bool) -> Iterator[str]:
+    firsts, real = _firsts(loop), loop.real
+    keyed = [store.operand for store in loop.rounded] if stochastic else []
+    yield f"struct Loop{number} {{"
+    width = _ACCESS_BYTES // max(ITEMSIZE[access.dtype] for access in firsts)
+    loaded = width * sum(ITEMSIZE[access.dtype] for access in firsts if not access.stores)
+    depth = next((n for n in (4, 2) if 0 < n * loaded <= _BYTES_IN_FLIGHT and n * width <= 16), 1)
+    yield f"static constexpr int WIDTH = {width}, DEPTH = {depth};"
+    yield "bool when;"
+    yield from (f"{'bool' if boolean else real} {name};" for name, _, boolean in loop.constants)
+    yield from (f"{C_TYPES[access.dtype]}* {access.operand}_p;" for access in firsts)
+    yield from (f"u32 {operand}_key;" for operand in keyed)
+    addresses = " | ".join(f"(u64){access.operand}_p" for access in firsts)
+    yield f"DEVICE u64 addresses() const {{ return {addresses}; }}"
+    yield "template <int N, int D> DEVICE void run(i64 i, double* sums) const {"
+    yield from (f"Pack<{C_TYPES[access.dtype]}, N> {access.operand}[D];" for access in firsts)
+    yield from _moves("load", [access for access in firsts if not access.stores])
+    yield "#pragma unroll"
+    yield "for (int n = 0; n < D * N; n++) {"
+    yield "const int d = n / N, k = n % N;"
+    for line in loop.body:
+        if not isinstance(line, Access):
+            yield f"const auto {line.name} = {line.text};"
+        elif line.stores:
+            key = f"noise_at({line.operand}_key, i + d * THREADS * N + k)"
+            noise = key if line.operand in keyed else "NEAREST"
+            yield f"put({line.operand}[d].items[k], {line.value}, {noise});"
+        else:
+            yield f"const {real} {line.value} = widen({line.operand}[d].items[k]);"
+    for index, value in enumerate(loop.squares):
+        yield f"sums[{index}] = fma((double){value}, (double){value}, sums[{index}]);"
+    yield "}"
+    yield from _moves("store", [access for access in loop.accesses if access.stores])
+    yield "}};"
+
+
+def _moves(verb: str, accesses: list[Access]) -> Iterator[str]:
+    yield "#pragma unroll"
+    yield "for (int d = 0; d < D; d++) {"
+    for operand in dict.fromkeys(access.operand for access in accesses):
+        yield f"{verb}({operand}[d], {operand}_p + i + d * THREADS * N);"
+    yield "}"

@@ -1,0 +1,1 @@
+"""Optimizers: their rules, their state and the order of a step."""

@@ -1,0 +1,126 @@
+"""What a rule's signature declares: its moments and its options."""
+
+import inspect
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from fastslope._core import checks
+from fastslope._fused import operands as graph
+from fastslope._fused.operands import Cell, Setting, Stream
+from fastslope._fused.plan import streams_behind
+
+# The first settings in device memory. The numbers among the options follow.
+LR, LR_ADDRESS, GRAD_SCALE, FIRST_OPTION = range(4)
+
+_SHARED = {"weight_decay": 0.0, "clip_norm": None, "skip_nonfinite": False, "seed": 0}
+_SHARED_LIMITS = {"weight_decay": (0.0, math.inf), "clip_norm": (0.0, math.inf, "(]")}
+
+
+class Rule:
+    def __init__(
+        self,
+        owner: str,
+        function: Callable[..., Any],
+        defaults: Mapping[str, Any],
+        limits: Mapping[str, Any],
+    ) -> None:
+        self.owner, self._function, self._limits = owner, function, {**_SHARED_LIMITS, **limits}
+        parameters = inspect.signature(function).parameters.values()
+        positional = [p for p in parameters if p.kind is not p.KEYWORD_ONLY]
+        keywords = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
+        self._keywords = list(keywords)
+        keywords.pop("t", None)
+        if (
+            len(positional) < 2
+            or "lr" not in keywords
+            or any(p.default is not p.empty or p.kind in _VARIADIC for p in positional)
+            or any(default is inspect.Parameter.empty for default in keywords.values())
+            or not keywords.keys().isdisjoint(_SHARED)
+        ):
+            raise TypeError(
+                f"{owner}.rule must be like rule(w, g, moment, ..., *, lr=default, "
+                f"option=default, ...), with no option named {', '.join(_SHARED)}"
+            )
+        self.moments = [p.name for p in positional[2:]]
+        self.defaults = {**keywords, **_SHARED, **defaults}
+        self.default_lr = self.defaults.pop("lr")
+
+    def checked(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """All options as plain values, the missing ones at their defaults."""
+        for name in options.keys() - self.defaults.keys():
+            raise TypeError(
+                f"{self.owner} has no option {name!r}; it has {', '.join(self.defaults)}"
+            )
+        return {n: self._checked(n, options.get(n, d), d) for n, d in self.defaults.items()}
+
+    def _checked(self, name: str, value: Any, default: Any) -> Any:
+        if isinstance(default, bool):
+            return checks.flag(name, value)
+        if isinstance(default, tuple):
+            if not hasattr(value, "__len__") or len(value) != len(default):
+                raise ValueError(f"{name} must be {len(default)} numbers, got {value!r}")
+            return tuple(self._checked(name, item, 0.0) for item in value)
+        if name == "seed":
+            return checks.integer(name, value)
+        if value is None and default is None:
+            return None
+        return checks.real(name, value, *self._limits.get(name, ()))
+
+    def settings(self, options: Mapping[str, Any]) -> list[float]:
+        """The numbers behind `symbols`, from `FIRST_OPTION` on."""
+        values = (v if isinstance(v, tuple) else (v,) for v in options.values())
+        return [float(value or 0) for value in itertools.chain.from_iterable(values)]
+
+    def symbols(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """Flags, None and zeros stay plain: they choose the code. Other numbers are settings."""
+        indices: Iterator[int] = itertools.count(FIRST_OPTION)
+
+        def symbol(name: str, value: Any) -> Any:
+            if isinstance(value, tuple):
+                return tuple(symbol(name, item) for item in value)
+            setting = Setting("settings", next(indices))
+            return setting if name == "seed" or (value and value is not True) else value
+
+        return {
+            "lr": graph.at(Cell("settings", LR_ADDRESS)),
+            **{n: symbol(n, value) for n, value in options.items()},
+        }
+
+    def form(self, options: Mapping[str, Any]) -> tuple[bool, ...]:
+        """Equal for two sets of options if they run the same code."""
+        flags = [value is None for value in options.values()]
+        return (*flags, *map(bool, self.settings({**options, "seed": 0})))
+
+    def apply(
+        self, options: Mapping[str, Any], dtype: str, w: Any, g: Any, t: Any
+    ) -> tuple[Any, list[tuple[Stream, Any]]]:
+        """The new weight, and each moment that changes with its new value."""
+        known = {**self.symbols(options), "t": t}
+        old = [Stream(self.operand(name), dtype) for name in self.moments]
+        try:
+            result = self._function(w, g, *old, **{name: known[name] for name in self._keywords})
+            w, *new = result if isinstance(result, tuple) else (result,)
+            w, *new = map(graph.real, (w, *new))
+        except TypeError as error:
+            raise TypeError(f"{self.owner}.rule is not plain arithmetic: {error}") from error
+        if len(new) != len(old):
+            raise TypeError(f"{self.owner}.rule must return {', '.join(['w', *self.moments])}")
+        return w, [
+            (before, after) for before, after in zip(old, new, strict=True) if after is not before
+        ]
+
+    def moments_in_use(self, options: Mapping[str, Any]) -> list[str]:
+        """A moment that is returned untouched and never read takes no memory."""
+        w, g = Stream("weights", "float64"), Stream("grad", "float64")
+        w, changed = self.apply(options, "float64", w, g, Cell("counters", 0))
+        used = streams_behind([w, *itertools.chain.from_iterable(changed)])
+        return [name for name in self.moments if self.operand(name) in used]
+
+    def operand(self, buffer: str) -> str:
+        """Moments go by number in kernels, where the user's names might clash with ours."""
+        return f"moment{self.moments.index(buffer)}" if buffer in self.moments else buffer
+
+
+_VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)

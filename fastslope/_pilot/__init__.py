@@ -1,1 +1,0 @@
-"""The parts of Autopilot and of the divergence detector."""

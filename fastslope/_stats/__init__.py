@@ -1,0 +1,1 @@
+"""Fits, counts and quantiles, of whole series and of streams."""

@@ -1,0 +1,1 @@
+"""The statistics' Numba kernels, and the code that launches them."""

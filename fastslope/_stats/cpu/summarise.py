@@ -1,0 +1,134 @@
+"""The summary of a run of values, in vectorised blocks."""
+
+import sys
+from typing import Any
+
+import numpy as np
+from numba import types
+from numba.extending import intrinsic
+
+from fastslope._compile.jit import inlined, jitable
+from fastslope._stats.line import (
+    EMPTY,
+    Line,
+    Sums,
+    estimates,
+    from_sums,
+    merge,
+    point,
+    probabilities,
+    residual,
+)
+from fastslope.ops import isfinite, where
+
+Tables = tuple[np.ndarray, np.ndarray]
+
+LARGEST = sys.float_info.max  # the ceiling that keeps every finite value
+BLOCK = 1024
+# Between these magnitudes, sums of squares neither underflow nor overflow.
+TINY, HUGE = 1e-100, 1e100
+
+
+@intrinsic
+def accumulate(typing: Any, total: Any, term: Any) -> Any:
+    """An addition that a loop may reorder, so that it vectorises without any other fast math."""
+    real = types.float64
+    return real(real, real), lambda context, builder, signature, args: builder.fadd(
+        *args, flags=("reassoc", "contract")
+    )
+
+
+@jitable
+def is_kept(value: float, ceiling: float) -> bool:
+    return (value <= ceiling) & (value >= -LARGEST)
+
+
+@jitable
+def summarise(values: np.ndarray, first_x: float, ceiling: float, xs: Any = None) -> Line:
+    """Of the finite values up to `ceiling`, at positions `xs` or else counted from `first_x`."""
+    line = EMPTY
+    for start in range(0, len(values), BLOCK):
+        block = values[start : start + BLOCK]
+        if xs is None:
+            part = _summarise_block(block, first_x + start, ceiling, None)
+        else:
+            part = _summarise_block(block, 0.0, ceiling, xs[start : start + BLOCK])
+        line = merge(line, part) if start else part
+    return line
+
+
+@jitable
+def _position(index: int, first_x: float, xs: Any) -> float:
+    if xs is None:
+        return first_x + np.int32(index)  # AVX2 converts only 32-bit integers in vectors
+    return xs[index]
+
+
+@inlined
+def _summarise_block(values: np.ndarray, first_x: float, ceiling: float, xs: Any) -> Line:
+    anchor = 0
+    while anchor < len(values) and not is_kept(values[anchor], ceiling):
+        anchor += 1
+    if anchor == len(values):
+        return EMPTY
+    x0, y0 = _position(anchor, first_x, xs), np.float64(values[anchor])
+    line = EMPTY
+    for _ in range(2):
+        slope = line.slope + line.tilt
+        n = sx = sxx = sr = sxr = srr = size = 0.0
+        for i in range(len(values)):
+            y = np.float64(values[i])
+            kept = is_kept(y, ceiling)
+            dx = where(kept, _position(i, first_x, xs) - x0, 0.0)
+            r = where(kept, residual(dx, y, y0, slope), 0.0)
+            n = accumulate(n, where(kept, 1.0, 0.0))
+            sx, sxx = accumulate(sx, dx), accumulate(sxx, dx * dx)
+            sr, sxr, srr = accumulate(sr, r), accumulate(sxr, dx * r), accumulate(srr, r * r)
+            size = accumulate(size, abs(r))
+        if not (size == 0 or TINY < size < HUGE):
+            line = EMPTY
+            for i in range(len(values)):
+                if is_kept(values[i], ceiling):
+                    line = merge(line, point(_position(i, first_x, xs), np.float64(values[i])))
+            break
+        line = from_sums(x0, y0, slope, Sums(n, sx, sxx, sr, sxr, srr))
+        if line.norm * line.norm >= 1e-6 * srr:
+            break  # otherwise the slope drowned the noise, and the next pass takes it out first
+    return line
+
+
+@jitable
+def count_finite(values: np.ndarray) -> int:
+    count = 0
+    for i in range(len(values)):
+        count += isfinite(values[i])
+    return count
+
+
+@inlined
+def read_line(row: np.ndarray, at: int) -> Line:
+    return Line(
+        row[at], row[at + 1], row[at + 2], row[at + 3], row[at + 4],
+        row[at + 5], row[at + 6], row[at + 7], row[at + 8],
+    )  # fmt: skip
+
+
+@inlined
+def write_line(row: np.ndarray, at: int, line: Line) -> None:
+    for field in range(len(line)):
+        row[at + field] = line[field]
+
+
+@jitable
+def write_trend(
+    counts: np.ndarray, fields: np.ndarray, at: int, line: Line, nonfinite: int, origin: float
+) -> None:
+    """Fills column `at` of the two tables that a `Trend` is made from."""
+    slope, intercept, sigma, stderr = estimates(line, origin)
+    counts[0, at], counts[1, at] = line.n, nonfinite
+    fields[0, at], fields[1, at], fields[2, at], fields[3, at] = slope, intercept, sigma, stderr
+    fields[4, at], fields[5, at] = probabilities(slope, stderr)
+
+
+def trend_tables(size: int) -> Tables:
+    return np.empty((2, size), np.int64), np.empty((6, size))

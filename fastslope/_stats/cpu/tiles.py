@@ -1,0 +1,87 @@
+"""Spreads whole-series work over threads, as contiguous tiles of series."""
+
+import functools
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import numba
+import numpy as np
+
+from fastslope._compile.entry import on_values
+
+# About ten times what it costs to hand work to another thread.
+NANOSECONDS_PER_THREAD = 200_000
+TILE_VALUES = 2**16
+
+# Takes a C-contiguous tile, its first row's number, and the range of its pieces to do.
+Task = Callable[[np.ndarray, int, int, int], None]
+
+
+@functools.cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(numba.config.NUMBA_NUM_THREADS, "fastslope")
+
+
+if hasattr(os, "register_at_fork"):  # a child inherits the pool but not its threads
+    os.register_at_fork(after_in_child=_pool.cache_clear)
+
+
+def contiguous(series: np.ndarray) -> np.ndarray:
+    flags = series.flags
+    return series if flags.c_contiguous and flags.aligned else series.copy()
+
+
+def scratch(*shape: int) -> np.ndarray:
+    """With room on both sides: two threads' small arrays would otherwise share a cache line."""
+    return np.empty((shape[0] + 32, *shape[1:]))[16:-16]
+
+
+def for_tiles(series: np.ndarray, task: Task, nanoseconds: float, pieces: int = 1) -> None:
+    """Runs `task` over all `pieces` of every row. `nanoseconds` is roughly its cost per value."""
+    rows, worth = len(series), series.size * nanoseconds / NANOSECONDS_PER_THREAD
+    threads = 1 if worth < 2 else min(numba.config.NUMBA_NUM_THREADS, int(worth))
+    if threads == 1:
+        _rows(series, task, pieces, 0, rows)
+    elif rows >= 4 * threads or rows >= pieces:
+        _split(functools.partial(_rows, series, task, pieces), rows, threads)
+    else:
+        for row in range(rows):
+            _split(functools.partial(task, contiguous(series[row : row + 1]), row), pieces, threads)
+
+
+def _rows(series: np.ndarray, task: Task, pieces: int, first: int, last: int) -> None:
+    if series.flags.c_contiguous or series.size < TILE_VALUES or not series.flags.aligned:
+        task(contiguous(series[first:last]), first, 0, pieces)
+        return
+    # Several rows at a time, so that a cache line that runs across them is fetched once.
+    size = series.shape[1]
+    height = max(TILE_VALUES // size, min(32, len(series) // 32), 1)
+    buffer = np.empty((height, size), series.dtype)
+    for row in range(first, last, height):
+        tile = buffer[: last - row]
+        _gather(series[row : row + len(tile)], tile)
+        task(tile, row, 0, pieces)
+
+
+@on_values(nogil=True, layout="A")
+def _gather(series: np.ndarray, tile: np.ndarray) -> None:
+    """NumPy's own copy takes four times as long to transpose."""
+    rows, size = tile.shape
+    whole = size - size % 8  # eight lines stay in the cache even if they all map to one set
+    for start in range(0, whole, 8):
+        for row in range(rows):
+            for i in range(8):
+                tile[row, np.uintp(start + i)] = series[row, np.uintp(start + i)]
+    for i in range(whole, size):
+        for row in range(rows):
+            tile[row, i] = series[row, i]
+
+
+def _split(work: Callable[[int, int], None], count: int, threads: int) -> None:
+    threads = min(threads, count)
+    edges = [count * part // threads for part in range(threads + 1)]
+    others = [_pool().submit(work, *edges[part : part + 2]) for part in range(1, threads)]
+    work(*edges[:2])
+    for other in others:
+        other.result()

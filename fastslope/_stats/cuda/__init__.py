@@ -1,0 +1,1 @@
+"""Launches the statistics' CUDA kernels."""

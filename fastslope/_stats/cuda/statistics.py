@@ -1,0 +1,71 @@
+"""What the statistics' launch code shares: their programs, with the formulas traced into them."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from fastslope._compile.cuda.function import device_function, record_dtype
+from fastslope._compile.cuda.program import Program
+from fastslope._core.devices import Array
+from fastslope._core.gpu import Gpu, float_kind
+from fastslope._stats import line
+from fastslope._stats.line import Line, Sums
+from fastslope._stats.quantile import rank_position
+
+Tables = tuple[Array, Array]
+Formula = tuple[Any, ...]  # a function, and the types of its parameters
+
+WARP, BLOCK = 32, 256
+LINE = len(Line._fields)
+FLOAT64 = np.dtype(np.float64)
+
+_FORMULAS: list[Formula] = [
+    (line.point, float, float),
+    (line.shifted, Line, float),
+    (line.residual, float, float, float, float),
+    (line.from_sums, float, float, float, Sums),
+    (line.merge, Line, Line),
+    (line.estimates, Line, float),
+    (line.probabilities, float, float),
+    (rank_position, float, float),
+]
+
+
+@functools.cache
+def program(
+    file: str,
+    dtype: Any = FLOAT64,
+    threads: int = BLOCK,
+    formulas: tuple[Formula, ...] = (),
+    **names: Any,
+) -> Program:
+    """For values of `dtype`. Each of `names` is an integer constant or a NamedTuple class."""
+    constants = {name: value for name, value in names.items() if isinstance(value, int)}
+    structs = {name: record_dtype(names[name]) for name in names if name not in constants}
+    prelude = [f"constexpr int {name} = {value};\n" for name, value in constants.items()]
+    prelude += [device_function(*formula) for formula in (*_FORMULAS, *formulas)]
+    return Program(file, "".join(prelude), {"Value": dtype, **structs}, threads)
+
+
+def for_each(code: Program, device: Gpu, name: str, items: int, *arguments: Any) -> None:
+    """Launches a thread for each item."""
+    code.launch(device, name, -(-items // code.threads), *arguments)
+
+
+def threads_for(size: int) -> int:
+    """For a block that reduces this many values: one warp needs the fewest merges."""
+    return WARP if size <= 512 else BLOCK
+
+
+def trend_tables(device: Gpu, size: int) -> Tables:
+    return device.xp.empty((2, size), np.int64), device.xp.empty((6, size), np.float64)
+
+
+def as_losses(values: Any) -> tuple[Any, ...]:
+    """A number, a `scalar_in_place` or a 1-d array, as the fields of `Losses` in losses.cuh."""
+    if type(values) is tuple:
+        return values
+    if isinstance(values, float):
+        return None, 0, 0, values
+    return values[:1], values.strides[0], float_kind(values.dtype), 0.0
