@@ -19,32 +19,28 @@ from numba.extending import intrinsic, overload
 
 from fastslope._compile.erfc import vector_erfc
 from fastslope._compile.jit import INLINED, jitable
+from fastslope._compile.trace import Symbol, call, select
 
 __all__ = ["erfc", "fma", "isfinite", "maximum", "minimum", "sign", "sqrt", "where"]
 
 
-def _symbol(*values: Any) -> Any:
-    """The first of `values` that belongs to a trace, if any does."""
-    return next((value for value in values if hasattr(value, "primitive")), None)
-
-
 def sqrt(x: Any) -> Any:
     """The square root; NaN below zero."""
-    if _symbol(x) is not None:
-        return x.primitive("sqrt", x)
+    if isinstance(x, Symbol):
+        return call("sqrt", x)
     root = math.sqrt(x) if x >= 0 else math.nan
     return type(x)(root) if isinstance(x, np.floating) else root
 
 
 def erfc(x: Any) -> Any:
     """The complementary error function."""
-    return x.primitive("erfc", x) if _symbol(x) is not None else math.erfc(x)
+    return call("erfc", x) if isinstance(x, Symbol) else math.erfc(x)
 
 
 def where(condition: Any, a: Any, b: Any) -> Any:
     """`a` if `condition` holds, else `b`. Both are evaluated, and both may be tuples."""
-    if _symbol(condition) is not None:
-        return condition.primitive("where", condition, a, b)
+    if isinstance(condition, Symbol):
+        return select(condition, a, b)
     return a if condition else b
 
 
@@ -54,8 +50,8 @@ def fma(a: Any, b: Any, c: Any) -> Any:
     >>> fma(0.1, 10.0, -1.0)
     5.551115123125783e-17
     """
-    if (symbol := _symbol(a, b, c)) is not None:
-        return symbol.primitive("fma", a, b, c)
+    if any(isinstance(value, Symbol) for value in (a, b, c)):
+        return call("fma", a, b, c)
     rounded = a * b + c
     if not math.isfinite(rounded):
         return rounded

@@ -22,6 +22,9 @@ struct Tuple {
     DEVICE const T& operator[](int i) const { return items[i]; }
 };
 
+template <class T>
+DEVICE T where(bool condition, T a, T b) { return condition ? a : b; }
+
 struct Half {
     u16 bits;
 };

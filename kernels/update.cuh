@@ -6,9 +6,6 @@ using float32 = float;
 using float64 = double;
 
 template <class T>
-DEVICE T where(bool condition, T a, T b) { return condition ? a : b; }
-
-template <class T>
 DEVICE T multiply_add(T a, T b, T c) { return fma(a, b, c); }
 
 DEVICE double at(double address) { return *(const double*)(i64)address; }

@@ -22,7 +22,7 @@ def run(source, *arguments, blocks=1, **options):
 
 
 class Pair(NamedTuple):
-    count: int
+    count: float
     value: float
 
 
@@ -76,7 +76,7 @@ NESTED = device_function(nested, Pair, (float, float), bool) + (
     "    const auto [next, moments, none] = nested(pair, {{2.0, 3.0}}, flag);\n"
     "    out[0] = next.count, out[1] = next.value, out[2] = moments[0], out[3] = moments[1];\n}"
 )
-PAIR = {"Pair": np.dtype([("count", "i8"), ("value", "f8")], align=True)}
+PAIR = {"Pair": np.dtype([("count", "f8"), ("value", "f8")], align=True)}
 
 
 def test_tuples_and_named_tuples_become_structs(cuda):

@@ -3,22 +3,23 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from fastslope._fused import operands as graph
+from fastslope._compile import trace
+from fastslope._compile.trace import Literal, Symbol
 from fastslope._fused.layout import HALVES
-from fastslope._fused.operands import Cell, Literal, Node, Stream
+from fastslope._fused.operands import Cell, Element
 
 
 class Sweep(NamedTuple):
     """A pass over an array in the precision `real`, made if `when` holds.
 
-    It `stores` values to streams, and `then` others, whose streams see what was just stored.
+    It `stores` values to elements, and `then` others, whose elements see what was just stored.
     It adds up the `squares` of some values in double precision.
     """
 
     when: Any
     real: str
-    stores: Sequence[tuple[Stream, Any]] = ()
-    then: Sequence[tuple[Stream, Any]] = ()
+    stores: Sequence[tuple[Element, Any]] = ()
+    then: Sequence[tuple[Element, Any]] = ()
     squares: Sequence[Any] = ()
 
 
@@ -66,57 +67,60 @@ class Plan:
         self,
         sweeps: Sequence[Sweep],
         counts: Sequence[tuple[Cell, Any]] = (),
-        noise: Sequence[Node] = (),
+        noise: Sequence[Symbol] = (),
     ) -> None:
         self.scalars: list[Statement] = []
         self.cells: dict[str, None] = {}  # the operands that scalars read, as an ordered set
-        self._named: dict[int, tuple[Node, str]] = {}
+        self._named: dict[int, tuple[Symbol, str]] = {}
         self.loops = [self._loop(sweep) for sweep in sweeps if sweep.when is not False]
-        self.counts = [(self._text(cell), self._scalar(graph.real(new))) for cell, new in counts]
+        self.counts = [(self._text(cell), self._scalar(trace.real(new))) for cell, new in counts]
         rounds = any(loop.rounded for loop in self.loops)
-        self.noise = [self._scalar(node) for node in noise] if rounds else []
+        self.noise = [self._scalar(symbol) for symbol in noise] if rounds else []
         self.sums = any(loop.squares for loop in self.loops)
 
-    def _text(self, node: Node) -> str:
-        if isinstance(node, Cell):
-            self.cells[node.operand] = None
-        return node.template.format(*map(self._scalar, node.arguments))
+    def _text(self, symbol: Symbol) -> str:
+        if isinstance(symbol, Cell):
+            self.cells[symbol.operand] = None
+        return symbol.template.format(*map(self._scalar, symbol.arguments))
 
-    def _scalar(self, node: Node) -> str:
-        if id(node) not in self._named:
-            self._named[id(node)] = node, _define(self.scalars, "s", self._text(node), node.boolean)
-        return self._named[id(node)][1]
+    def _scalar(self, symbol: Symbol) -> str:
+        if id(symbol) not in self._named:
+            self._named[id(symbol)] = (
+                symbol,
+                _define(self.scalars, "s", self._text(symbol), symbol.boolean),
+            )
+        return self._named[id(symbol)][1]
 
     def _loop(self, sweep: Sweep) -> Loop:
-        loop = Loop(self._scalar(graph.truth(sweep.when)), sweep.real, [], [], [])
-        named: dict[int, tuple[Node, str]] = {}
+        loop = Loop(self._scalar(trace.truth(sweep.when)), sweep.real, [], [], [])
+        named: dict[int, tuple[Symbol, str]] = {}
 
-        def access(stream: Stream, value: str, stores: bool) -> Access:
-            row = None if stream.row is None else self._scalar(stream.row)
-            return Access(stream.operand, stream.dtype, row, value, stores)
+        def access(element: Element, value: str, stores: bool) -> Access:
+            row = None if element.row is None else self._scalar(element.row)
+            return Access(element.operand, element.dtype, row, value, stores)
 
-        def name(node: Node) -> str:
-            if id(node) in named:
-                return named[id(node)][1]
-            if isinstance(node, Literal):
-                return f"{sweep.real}({node.template})"
-            if isinstance(node, Stream):
+        def name(symbol: Symbol) -> str:
+            if id(symbol) in named:
+                return named[id(symbol)][1]
+            if isinstance(symbol, Literal):
+                return f"{sweep.real}({symbol.template})"
+            if isinstance(symbol, Element):
                 result = f"v{len(loop.body)}"
-                loop.body.append(access(node, result, False))
-            elif node.varying:
-                text = node.template.format(*map(name, node.arguments))
-                result = _define(loop.body, "v", text, node.boolean)
+                loop.body.append(access(symbol, result, False))
+            elif symbol.varying:
+                text = symbol.template.format(*map(name, symbol.arguments))
+                result = _define(loop.body, "v", text, symbol.boolean)
             else:
-                result = f"{self._scalar(node)}_{sweep.real}"
+                result = f"{self._scalar(symbol)}_{sweep.real}"
                 if all(constant.name != result for constant in loop.constants):
-                    loop.constants.append(Statement(result, self._scalar(node), node.boolean))
-            named[id(node)] = node, result
+                    loop.constants.append(Statement(result, self._scalar(symbol), symbol.boolean))
+            named[id(symbol)] = symbol, result
             return result
 
         for stores in (sweep.stores, sweep.then):
             # The whole list is computed before any of it is stored.
-            loop.body.extend([access(to, name(graph.real(new)), True) for to, new in stores])
-        loop.squares.extend(name(graph.real(value)) for value in sweep.squares)
+            loop.body.extend([access(to, name(trace.real(new)), True) for to, new in stores])
+        loop.squares.extend(name(trace.real(value)) for value in sweep.squares)
         return loop
 
 
@@ -129,7 +133,7 @@ def _define(statements: list[Any], prefix: str, text: str, boolean: bool) -> str
     return statements[-1].name
 
 
-def streams_behind(values: Sequence[Any]) -> set[str]:
+def operands_behind(values: Sequence[Any]) -> set[str]:
     """The operands whose elements these values depend on."""
     loop = Plan([Sweep(True, "float64", squares=values)]).loops[0]
     return {load.operand for load in loop.accesses}

@@ -5,9 +5,10 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
+from fastslope._compile.trace import Symbol
 from fastslope._core import checks, interop
 from fastslope._fused.layout import working
-from fastslope._fused.operands import ARGUMENT, Cell, Node, Stream
+from fastslope._fused.operands import ARGUMENT, Cell, Element
 from fastslope._fused.plan import Plan
 from fastslope._fused.runner import Runner
 from fastslope._optim import pipeline
@@ -155,7 +156,7 @@ class Optimizer(OptimizerState):
         average, may_be_absent = self._average, not self._single
 
         def planner(dtype: str, *input_dtypes: str) -> list[Plan]:
-            inputs = list(map(Stream, names, input_dtypes))
+            inputs = list(map(Element, names, input_dtypes))
             step = pipeline.Step(
                 functools.partial(rule.apply, options, state_dtype or working(dtype)),
                 inputs,
@@ -182,7 +183,7 @@ class Optimizer(OptimizerState):
         return self._runners[kind]
 
     @staticmethod
-    def _gradient(dtype: str, scale: Node, *inputs: Stream) -> Any:
+    def _gradient(dtype: str, scale: Symbol, *inputs: Element) -> Any:
         return inputs[0] * scale
 
     def _keep_on_device(self, scale: Any) -> float:

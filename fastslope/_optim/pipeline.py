@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastslope import ops
+from fastslope._compile.trace import Symbol
 from fastslope._fused.layout import working
-from fastslope._fused.operands import Cell, Given, Node, Stream
+from fastslope._fused.operands import Cell, Element, Given
 from fastslope._fused.plan import Plan, Sweep
 
 # Each array has its own copy of these, so that arrays need not wait for one another.
@@ -23,7 +24,7 @@ class Averaging(NamedTuple):
     """An average's part in a step: its `stores` if `due`, its own later sweeps, its counts."""
 
     due: Any
-    stores: Callable[[Node], list[tuple[Stream, Any]]]
+    stores: Callable[[Symbol], list[tuple[Element, Any]]]
     afterwards: list[Sweep]
     counts: list[tuple[Cell, Any]]
 
@@ -31,8 +32,8 @@ class Averaging(NamedTuple):
 class Step(NamedTuple):
     """What an optimizer contributes. Each option is a symbol, or a plain 0 or None if off."""
 
-    rule: Callable[[Any, Any, Any], tuple[Any, list[tuple[Stream, Any]]]]  # from w, g and t
-    inputs: Sequence[Stream]
+    rule: Callable[[Any, Any, Any], tuple[Any, list[tuple[Element, Any]]]]  # from w, g and t
+    inputs: Sequence[Element]
     gradient: Any
     options: Mapping[str, Any]
     decoupled: bool
@@ -77,13 +78,13 @@ def plans(step: Step, dtype: str) -> list[Plan]:
     moves = both(go, present)
     counts += [(steps, steps + go), (updates, updates + moves), (applied, go)]
 
-    w = weights = Stream("weights", dtype)
+    w = weights = Element("weights", dtype)
     if options["weight_decay"] and step.decoupled:
         w = w * (1 - options["lr"] * options["weight_decay"])
     elif options["weight_decay"]:
         g = g + options["weight_decay"] * w
     w, moments = step.rule(w, g, updates + 1)
-    zeros = [(stream, 0.0) for stream in step.inputs if step.zero_grad]
+    zeros = [(element, 0.0) for element in step.inputs if step.zero_grad]
     stores = [*zeros, *((to, flushed(new, _narrower(to, real))) for to, new in moments)]
     stores.append((weights, w))
 
@@ -91,7 +92,7 @@ def plans(step: Step, dtype: str) -> list[Plan]:
     if step.averaging is not None:
         due, averaged, afterwards, more = step.averaging(go)
         # A new symbol reads the weights as stored, after any rounding.
-        average = averaged(Stream("weights", dtype))
+        average = averaged(Element("weights", dtype))
         sweeps = [
             Sweep(both(moves, due), real, stores, then=average),
             Sweep(both(moves, no(due)), real, stores),
@@ -104,11 +105,11 @@ def plans(step: Step, dtype: str) -> list[Plan]:
     return [*result, Plan(sweeps, counts, noise=(options["seed"], updates))]
 
 
-def _narrower(stream: Stream, real: str) -> str:
-    return real if stream.dtype == real else "float32"
+def _narrower(element: Element, real: str) -> str:
+    return real if element.dtype == real else "float32"
 
 
-def _split(g: Node, real: str) -> list[Any]:
+def _split(g: Symbol, real: str) -> list[Any]:
     if real == "float32":
         return [g]
     huge = abs(g) > _HUGE
@@ -122,7 +123,7 @@ def _norm() -> tuple[Any, Any]:
     return ops.sqrt(total), ops.where(huge > 0, HUGE_UNIT, 1.0)
 
 
-def _clipped(g: Node, root: Any, unit: Any, limit: Any) -> Any:
+def _clipped(g: Symbol, root: Any, unit: Any, limit: Any) -> Any:
     """As torch's `clip_grad_norm_`. Two factors, since one might be too small for its dtype."""
     factor = ops.minimum(limit / (root + 1e-6 / unit), unit)
     first = ops.where(factor < 1e-30, 2.0**-64, 1.0)

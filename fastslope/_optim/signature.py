@@ -6,10 +6,10 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from fastslope._compile import trace
 from fastslope._core import checks
-from fastslope._fused import operands as graph
-from fastslope._fused.operands import Cell, Setting, Stream
-from fastslope._fused.plan import streams_behind
+from fastslope._fused.operands import Cell, Element, Setting, at
+from fastslope._fused.plan import operands_behind
 
 # The first settings in device memory. The numbers among the options follow.
 LR, LR_ADDRESS, GRAD_SCALE, FIRST_OPTION = range(4)
@@ -84,7 +84,7 @@ class Rule:
             return setting if name == "seed" or (value and value is not True) else value
 
         return {
-            "lr": graph.at(Cell("settings", LR_ADDRESS)),
+            "lr": at(Cell("settings", LR_ADDRESS)),
             **{n: symbol(n, value) for n, value in options.items()},
         }
 
@@ -95,14 +95,14 @@ class Rule:
 
     def apply(
         self, options: Mapping[str, Any], dtype: str, w: Any, g: Any, t: Any
-    ) -> tuple[Any, list[tuple[Stream, Any]]]:
+    ) -> tuple[Any, list[tuple[Element, Any]]]:
         """The new weight, and each moment that changes with its new value."""
         known = {**self.symbols(options), "t": t}
-        old = [Stream(self.operand(name), dtype) for name in self.moments]
+        old = [Element(self.operand(name), dtype) for name in self.moments]
         try:
             result = self._function(w, g, *old, **{name: known[name] for name in self._keywords})
             w, *new = result if isinstance(result, tuple) else (result,)
-            w, *new = map(graph.real, (w, *new))
+            w, *new = map(trace.real, (w, *new))
         except TypeError as error:
             raise TypeError(f"{self.owner}.rule is not plain arithmetic: {error}") from error
         if len(new) != len(old):
@@ -113,9 +113,9 @@ class Rule:
 
     def moments_in_use(self, options: Mapping[str, Any]) -> list[str]:
         """A moment that is returned untouched and never read takes no memory."""
-        w, g = Stream("weights", "float64"), Stream("grad", "float64")
+        w, g = Element("weights", "float64"), Element("grad", "float64")
         w, changed = self.apply(options, "float64", w, g, Cell("counters", 0))
-        used = streams_behind([w, *itertools.chain.from_iterable(changed)])
+        used = operands_behind([w, *itertools.chain.from_iterable(changed)])
         return [name for name in self.moments if self.operand(name) in used]
 
     def operand(self, buffer: str) -> str:

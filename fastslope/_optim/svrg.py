@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
+from fastslope._compile.trace import Symbol
 from fastslope._core import checks
 from fastslope._core.state import Commit, State
 from fastslope._fused.buffers import together
 from fastslope._fused.layout import working
-from fastslope._fused.operands import ARGUMENT, Given, Node, Stream
+from fastslope._fused.operands import ARGUMENT, Element, Given
 from fastslope._fused.plan import Plan, Sweep
 from fastslope._fused.runner import Runner
 from fastslope._optim.optimizer import Optimizer
@@ -74,8 +75,8 @@ class SVRG(Optimizer):
             raise RuntimeError("SVRG has no anchor yet: call anchor(full_grad) first")
 
     @staticmethod
-    def _gradient(dtype: str, scale: Node, *inputs: Stream) -> Any:
-        return (inputs[0] - inputs[1]) * scale + Stream("anchor_full_grad", working(dtype))
+    def _gradient(dtype: str, scale: Symbol, *inputs: Element) -> Any:
+        return (inputs[0] - inputs[1]) * scale + Element("anchor_full_grad", working(dtype))
 
     def _buffer_dtypes(self, options: Mapping[str, Any]) -> dict[str, list[str]]:
         dtypes = [slot.dtype for slot in self._weights.layout.slots]
@@ -94,8 +95,8 @@ class SVRG(Optimizer):
 def _anchor_plans(dtype: str, grad_dtype: str) -> list[Plan]:
     real, given = working(dtype), Given("full_grad")
     copy, full = (
-        (Stream("anchor", dtype), Stream("weights", dtype)),
-        Stream("anchor_full_grad", real),
+        (Element("anchor", dtype), Element("weights", dtype)),
+        Element("anchor_full_grad", real),
     )
-    recorded = Sweep(given, real, [copy, (full, Stream("full_grad", grad_dtype) * ARGUMENT)])
+    recorded = Sweep(given, real, [copy, (full, Element("full_grad", grad_dtype) * ARGUMENT)])
     return [Plan([recorded, Sweep(~given, real, [copy, (full, 0.0)])])]

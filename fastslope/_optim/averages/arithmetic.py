@@ -8,8 +8,9 @@ is float64. Other updates touch no more memory than a plain average would.
 from typing import Any
 
 from fastslope import ops
+from fastslope._compile.trace import Symbol, call
 from fastslope._fused.layout import working
-from fastslope._fused.operands import ARGUMENT, Cell, Node, Stream
+from fastslope._fused.operands import ARGUMENT, Cell, Element
 from fastslope._fused.plan import Plan, Sweep
 from fastslope._optim.pipeline import Averaging, both, flushed
 
@@ -20,7 +21,7 @@ _START, _EVERY, _DECAY, _CORRECTED = (Cell("average_settings", index) for index 
 
 
 def _floor(x: Any) -> Any:
-    return x.primitive("floor", x)
+    return call("floor", x)
 
 
 def _snapshots(updates: Any) -> Any:
@@ -34,7 +35,7 @@ def _share(last: Any, count: Any) -> Any:
     return ops.where(count <= last, 1, ops.where(_DECAY < 1, exponential, last / count))
 
 
-def _in_block(count: Node, real: str) -> Any:
+def _in_block(count: Symbol, real: str) -> Any:
     """How many of `count` snapshots `recent` covers. In float64 there is one endless block."""
     return count if real == "float64" else count - BLOCK * _floor((count - 1) / BLOCK)
 
@@ -43,11 +44,11 @@ def _towards(old: Any, new: Any, share: Any, real: str) -> Any:
     return ops.where(share >= 1, new, flushed(old + (new - old) * share, real))
 
 
-def _folded(count: Node, real: str) -> Any:
-    recent = Stream("recent", real)
+def _folded(count: Symbol, real: str) -> Any:
+    recent = Element("recent", real)
     if real == "float64":
         return recent
-    earlier = Stream("earlier", "float64")
+    earlier = Element("earlier", "float64")
     return _towards(earlier, recent, _share(_in_block(count, real), count), "float64")
 
 
@@ -56,12 +57,12 @@ def averaging(dtype: str, go: Any, window: int | None, always_due: bool) -> Aver
     due = always_due or count > _snapshots(_UPDATES)
     counts = [(_UPDATES, _UPDATES + go)]
     if window is not None:
-        slot = Stream("snapshots", real, _ring_row(count, window))
+        slot = Element("snapshots", real, _ring_row(count, window))
         return Averaging(due, lambda w: [(slot, w)], [], counts)
-    recent, in_block = Stream("recent", real), _in_block(count, real)
+    recent, in_block = Element("recent", real), _in_block(count, real)
     rate = _share(1, count) / _share(in_block, count)
     ends_block = real != "float64" and both(both(go, due), in_block == BLOCK)
-    fold = Sweep(ends_block, "float64", [(Stream("earlier", "float64"), _folded(count, real))])
+    fold = Sweep(ends_block, "float64", [(Element("earlier", "float64"), _folded(count, real))])
     return Averaging(due, lambda w: [(recent, _towards(recent, w, rate, real))], [fold], counts)
 
 
@@ -72,17 +73,17 @@ def _ring_row(count: Any, window: int) -> Any:
 
 def update_plans(window: int | None, always_due: bool, dtype: str, given: str) -> list[Plan]:
     due, stores, afterwards, counts = averaging(dtype, True, window, always_due)
-    sweep = Sweep(due, working(dtype), stores(Stream("weights", given)))
+    sweep = Sweep(due, working(dtype), stores(Element("weights", given)))
     return [Plan([sweep, *afterwards], counts)]
 
 
 def read_plans(window: int | None, dtype: str, out: str) -> list[Plan]:
     """Writes the average to "weights". With a window, run it on 1, 2, ... for each snapshot."""
-    real, count, target = working(dtype), _snapshots(_UPDATES), Stream("weights", out)
-    earlier = Stream("earlier", "float64")
+    real, count, target = working(dtype), _snapshots(_UPDATES), Element("weights", out)
+    earlier = Element("earlier", "float64")
     if window is not None:
         kept = ops.minimum(count, window)
-        snapshot = Stream("snapshots", real, _ring_row(count - kept + ARGUMENT, window))
+        snapshot = Element("snapshots", real, _ring_row(count - kept + ARGUMENT, window))
         mean = _towards(earlier, snapshot, _share(1, ARGUMENT), "float64")
         sweeps = [
             Sweep(kept > ARGUMENT, "float64", [(earlier, mean)]),
