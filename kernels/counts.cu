@@ -45,7 +45,7 @@ struct Run {
     double ceiling;
     bool trimmed;
 
-    DEVICE Run(const Value* y, Layout layout, const double* cutoffs) {
+    DEVICE Run(const Value* y, Runs layout, const double* cutoffs) {
         row = min(thread_in_grid() / layout.runs, layout.rows - 1);
         begin = (thread_in_grid() - row * layout.runs) * layout.length;
         end = min(begin + layout.length, layout.size);
@@ -82,7 +82,7 @@ struct Run {
 
 // Lowers each row's count to the distance of its last finite value, and its anchor to that of its
 // last kept one. Both start at the row's size.
-KERNEL find_anchors(const Value* y, Layout layout, const double* cutoffs, i64* anchors,
+KERNEL find_anchors(const Value* y, Runs layout, const double* cutoffs, i64* anchors,
                     i64* counts) {
     const Run run(y, layout, cutoffs);
     i64 distance = run.begin;
@@ -92,7 +92,7 @@ KERNEL find_anchors(const Value* y, Layout layout, const double* cutoffs, i64* a
     if (distance < run.end) atomicMin(&anchors[run.row], distance);
 }
 
-KERNEL sum_runs(const Value* y, Layout layout, const double* cutoffs, const i64* anchors,
+KERNEL sum_runs(const Value* y, Runs layout, const double* cutoffs, const i64* anchors,
                 double sign, Suffix* sums) {
     const Run run(y, layout, cutoffs);
     if (run.begin < run.end)
@@ -100,7 +100,7 @@ KERNEL sum_runs(const Value* y, Layout layout, const double* cutoffs, const i64*
 }
 
 // A block to a row. Replaces each run's sums by those of the suffix before it, and tests that.
-KERNEL scan_runs(Layout layout, double z2, Suffix* all_sums, i64* counts) {
+KERNEL scan_runs(Runs layout, double z2, Suffix* all_sums, i64* counts) {
     Suffix* sums = all_sums + blockIdx.x * layout.runs;
     const i64 share = (layout.runs + THREADS - 1) / THREADS;
     const i64 begin = threadIdx.x * share, end = min(begin + share, layout.runs);
@@ -117,7 +117,7 @@ KERNEL scan_runs(Layout layout, double z2, Suffix* all_sums, i64* counts) {
     if (best) atomicMax(&counts[blockIdx.x], best);
 }
 
-KERNEL test_runs(const Value* y, Layout layout, const double* cutoffs, const i64* anchors,
+KERNEL test_runs(const Value* y, Runs layout, const double* cutoffs, const i64* anchors,
                  double sign, double z2, const Suffix* sums, i64* counts) {
     const Run run(y, layout, cutoffs);
     // Other threads may be raising the count, which only lets this one skip more.

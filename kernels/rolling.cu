@@ -19,7 +19,7 @@ public:
     DEVICE void move(i64 at, double y, double weight) {
         if (!is_kept(y, LARGEST)) return;
         const double dx = (double)at - base.x0, x = dx - base.centre;
-        const double r = residual(dx, y, base.y0, base.slope) - fma(base.tilt, x, base.level);
+        const double r = residual(dx, y, base.y0, base.slope) - fma(base.correction, x, base.level);
         sums = {sums.n + weight,        fma(weight, x, sums.x),      fma(weight * x, x, sums.xx),
                 fma(weight, r, sums.r), fma(weight * x, r, sums.xr), fma(weight * r, r, sums.rr)};
         all_xx = fma(x, x, all_xx);
@@ -32,8 +32,8 @@ public:
         const Line off = from_sums(0.0, 0.0, 0.0, sums);
         line = base;
         line.n = off.n, line.spread = off.spread, line.norm = off.norm;
-        line.level += fma(base.tilt, off.centre, off.level);
-        line.tilt += off.tilt;
+        line.level += fma(base.correction, off.centre, off.level);
+        line.correction += off.correction;
         line.centre += off.centre;
         const bool precise = 1e-100 < all_r && all_r < 1e100 && off.norm * off.norm > 1e-4 * all_rr;
         return off.n >= 3 && off.spread > 1e-4 * all_xx && (precise || all_r == 0);

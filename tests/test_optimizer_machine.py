@@ -121,7 +121,7 @@ def test_every_loop_is_vectorised(monkeypatch, kind, dtype, options):
     monkeypatch.setattr(update, "compiled", lambda t: texts.append(t) or update_source.compiled(t))
     kind(np.ones(1, dtype), average=fs.EMA(0.9), **options).step(np.ones(1, dtype), zero_grad=True)
     for text in texts:
-        function = numba.cfunc(memory.PIECE, error_model="numpy")(update_source.defined(text))
+        function = numba.cfunc(memory.CHUNK, error_model="numpy")(update_source.defined(text))
         labels = [
             line for line in function.inspect_llvm().splitlines() if line.startswith("vector.body")
         ]

@@ -40,16 +40,16 @@ def at(typing: Any, address: Any) -> Any:
     return types.float64(types.float64), generate
 
 
-# What `call` calls: it takes the address of a piece of work, a number, and the address of its sums.
-PIECE = types.void(types.int64, types.float64, types.int64)
+# What `call` calls: it takes the address of a chunk of work, a number, and the address of its sums.
+CHUNK = types.void(types.int64, types.float64, types.int64)
 
 
 @intrinsic
-def call(typing: Any, function: Any, piece: Any, argument: Any, sums: Any) -> Any:
+def call(typing: Any, function: Any, chunk: Any, argument: Any, sums: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         address, *rest = arguments
         kind = ir.FunctionType(ir.VoidType(), [value.type for value in rest])
         builder.call(builder.inttoptr(address, kind.as_pointer()), rest)
         return context.get_dummy_value()
 
-    return types.void(types.int64, *PIECE.args), generate
+    return types.void(types.int64, *CHUNK.args), generate

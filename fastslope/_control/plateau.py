@@ -33,7 +33,7 @@ class Plateau(NamedTuple):
 @jitable
 def shows_progress(line: Line, score: float, least_fall: float) -> bool:
     """`Phi(fall / stderr) >= probability`, multiplied out."""
-    fall = -(line.slope + line.tilt) - least_fall * abs(mean(line))
+    fall = -(line.slope + line.correction) - least_fall * abs(mean(line))
     freedom = where(line.n > 2, line.n - 2.0, 0.0)
     return (line.n > 2) & (fall > 0) & (fall * sqrt(line.spread * freedom) >= score * line.norm)
 

@@ -104,7 +104,7 @@ class PlateauScheduler(Stateful):
 
     def step(self, loss: Any) -> Event | None:
         """Takes a loss. On a GPU this never waits and returns None: see `poll`."""
-        schedule = self._schedule
+        test = self._test
         if self._ranks is not None:
             loss = self._ranks.mean(checks.number("loss", loss))
         elif type(loss) is not float:
@@ -113,12 +113,12 @@ class PlateauScheduler(Stateful):
             loss = float(loss) if host else inputs.scalar("loss", loss, self._device)
             if type(loss) is not float:
                 with self._device.active(given):
-                    schedule.step(loss)
+                    test.step(loss)
                 return None
-        if len(schedule.waiting) < schedule.room:
-            schedule.waiting.append(loss)
+        if len(test.waiting) < test.free_steps:
+            test.waiting.append(loss)
             return None
-        return self.poll()[0] if schedule.step(loss) else None
+        return self.poll()[0] if test.step(loss) else None
 
     def extend(self, losses: Any) -> list[Event]:
         """Takes each of `losses` in turn, and returns the events."""
@@ -128,18 +128,18 @@ class PlateauScheduler(Stateful):
         if self._ranks is not None:
             values = np.array([self._ranks.mean(loss) for loss in values.tolist()])
         with self._device.active(losses):
-            self._schedule.replay(values)
+            self._test.replay(values)
             return self.poll()
 
     def poll(self) -> list[Event]:
         """The events not yet returned. Only a scheduler on a GPU holds any back."""
         with self._device.active():
-            return [announce(self._event(plateau)) for plateau in self._schedule.collect()]
+            return [announce(self._event(plateau)) for plateau in self._test.collect()]
 
     def reset(self) -> None:
         """Empties the window, as a drop does."""
         with self._device.active():
-            self._schedule.restart()
+            self._test.restart()
 
     @property
     def lr(self) -> Any:
@@ -160,13 +160,13 @@ class PlateauScheduler(Stateful):
     @property
     def done(self) -> bool:
         """Whether there has been a stop."""
-        return self._schedule.done()
+        return self._test.done()
 
     @property
     def steps_without_decrease(self) -> int:
         """`count_steps_without_decrease` of the losses in the window."""
         with self._device.active():
-            values = self._schedule.values()[0]
+            values = self._test.values()[0]
             return int(count_steps_without_decrease(values, self._options["probability"]))
 
     @property
@@ -182,7 +182,7 @@ class PlateauScheduler(Stateful):
         return self._options["min_lr"]
 
     def _event(self, plateau: Plateau) -> Event:
-        sign = self._schedule.policy.sign
+        sign = self._test.policy.sign
         slope, intercept, sigma, stderr = estimates(plateau.line, plateau.origin)
         n, slope = int(plateau.line.n), sign * slope
         fit = (slope, sign * intercept, sigma, stderr, *probabilities(slope, stderr))
@@ -214,18 +214,18 @@ class PlateauScheduler(Stateful):
             sign=1.0 if options["mode"] == "min" else -1.0,
         )
         with self._device.active():
-            schedule = self._device.backend("_control.plateau").Schedule(
+            test = self._device.backend("_control.plateau").PlateauTest(
                 self._device, policy, self._rate
             )
-            schedule.resume(window, max(options["warmup"] - window["steps"], 0))
+            test.resume(window, max(options["warmup"] - window["steps"], 0))
             self._rate.fill(lr)
-            schedule = self._device.supersede(getattr(self, "_schedule", None), schedule)
-        self._options, self._schedule = options, schedule
+            test = self._device.supersede(getattr(self, "_test", None), test)
+        self._options, self._test = options, test
 
     def _state(self) -> State:
         with self._device.active():
             lr = self._device.to_host(self._rate).item()
-            return {**self._options, "lr": lr, **self._schedule.state()}
+            return {**self._options, "lr": lr, **self._test.state()}
 
     def _prepare(self, state: Mapping[str, Any]) -> Commit:
         require_same(state, patience=self.patience)
@@ -238,13 +238,13 @@ class PlateauScheduler(Stateful):
         return lambda: self._adopt(options, lr, window)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_schedule": self.state_dict()}
+        return {**vars(self), "_test": self.state_dict()}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes)
         with self._device.active():  # CuPy unpickles onto whichever device is current
             self._rate = self._device.xp.asarray(self._rate)
-        self.load_state_dict(attributes["_schedule"])
+        self.load_state_dict(attributes["_test"])
 
     def __copy__(self) -> "PlateauScheduler":
         twin = object.__new__(type(self))

@@ -24,8 +24,8 @@ def _cupy(array: Any) -> tuple[int, Any]:
 
 
 def _tensor(tensor: Any) -> tuple[int, Any]:
-    room = tensor.untyped_storage().nbytes()  # a storage can shrink under its tensor
-    return tensor.data_ptr(), (tensor.dtype, tensor.shape, tensor.stride(), tensor.device, room)
+    capacity = tensor.untyped_storage().nbytes()  # a storage can shrink under its tensor
+    return tensor.data_ptr(), (tensor.dtype, tensor.shape, tensor.stride(), tensor.device, capacity)
 
 
 def _none(_: None) -> tuple[int, Any]:

@@ -13,14 +13,14 @@ from fastslope.ops import erfc, fma, maximum, sqrt, where
 
 
 class Line(NamedTuple):
-    """The fit `y0 + slope*(x - x0) + level + tilt*(x - x0 - centre)` to `n` points."""
+    """The fit `y0 + slope*(x - x0) + level + correction*(x - x0 - centre)` to `n` points."""
 
     n: float
     x0: float
     y0: float
     slope: float
     level: float
-    tilt: float
+    correction: float
     centre: float  # the mean of x - x0
     spread: float  # the sum of squared deviations of x
     norm: float  # the root of the sum of squared residuals, whose square could overflow
@@ -47,8 +47,8 @@ def point(x: float, y: float) -> Line:
 
 @jitable
 def shifted(line: Line, dx: float) -> Line:
-    n, x0, y0, slope, level, tilt, centre, spread, norm = line
-    return Line(n, x0 + dx, y0, slope, level, tilt, centre, spread, norm)
+    n, x0, y0, slope, level, correction, centre, spread, norm = line
+    return Line(n, x0 + dx, y0, slope, level, correction, centre, spread, norm)
 
 
 @inlined
@@ -67,9 +67,11 @@ def from_sums(x0: float, y0: float, slope: float, sums: Sums) -> Line:
     level = sums.r / count
     spread = sums.xx - sums.x * centre
     covariance = sums.xr - sums.r * centre
-    tilt = covariance / where(spread > 0, spread, math.inf)
-    squares = sums.rr - sums.r * level - covariance * tilt
-    return Line(sums.n, x0, y0, slope, level, tilt, centre, spread, sqrt(maximum(squares, 0.0)))
+    correction = covariance / where(spread > 0, spread, math.inf)
+    squares = sums.rr - sums.r * level - covariance * correction
+    return Line(
+        sums.n, x0, y0, slope, level, correction, centre, spread, sqrt(maximum(squares, 0.0))
+    )
 
 
 @jitable
@@ -89,16 +91,20 @@ def merge(a: Line, b: Line) -> Line:
     for_a, for_b, for_rise = a.spread * inverse, b.spread * inverse, weight * dx * inverse
 
     rise = (b.y0 - a.y0) + (b.slope * b.centre + b.level) - (a.slope * a.centre + a.level)
-    slope = for_a * (a.slope + a.tilt) + for_b * (b.slope + b.tilt) + for_rise * rise
+    slope = for_a * (a.slope + a.correction) + for_b * (b.slope + b.correction) + for_rise * rise
 
     # The same mean again, of what that rounded slope leaves over.
-    tilt_a, tilt_b = (a.slope - slope) + a.tilt, (b.slope - slope) + b.tilt
+    correction_a, correction_b = (a.slope - slope) + a.correction, (b.slope - slope) + b.correction
     level_a = (a.slope - slope) * a.centre + a.level
     level_b = (b.slope - slope) * b.centre + b.level + residual(gap, b.y0, a.y0, slope)
     step = level_b - level_a
-    tilt = for_a * tilt_a + for_b * tilt_b + for_rise * step
+    correction = for_a * correction_a + for_b * correction_b + for_rise * step
 
-    off_a, off_b, off_step = tilt_a - tilt, tilt_b - tilt, step - tilt * dx
+    off_a, off_b, off_step = (
+        correction_a - correction,
+        correction_b - correction,
+        step - correction * dx,
+    )
     size = maximum(a.norm + b.norm + abs(off_a) + abs(off_b) + abs(off_step), 1e-300)
     unit = 1.0 / size
     squares = (
@@ -107,7 +113,7 @@ def merge(a: Line, b: Line) -> Line:
         + weight * _square(off_step * unit)
     )
     level, centre = level_a + share * step, a.centre + share * dx
-    both = Line(n, a.x0, a.y0, slope, level, tilt, centre, spread, size * sqrt(squares))
+    both = Line(n, a.x0, a.y0, slope, level, correction, centre, spread, size * sqrt(squares))
     return where(a.n == 0, b, where(b.n == 0, a, both))
 
 
@@ -125,9 +131,9 @@ def mean(line: Line) -> float:
 def estimates(line: Line, origin: float) -> tuple[float, float, float, float]:
     """The slope, the intercept at x = `origin`, sigma and the slope's standard error."""
     sloped = line.spread > 0
-    slope = where(sloped, line.slope + line.tilt, math.nan)
+    slope = where(sloped, line.slope + line.correction, math.nan)
     dx = origin - line.x0
-    intercept = fma(line.slope, dx, line.y0) + (line.level + line.tilt * (dx - line.centre))
+    intercept = fma(line.slope, dx, line.y0) + (line.level + line.correction * (dx - line.centre))
     width = sqrt(where(sloped, line.spread, math.nan))
     # Far below the rounding of the values themselves, what is left is our own.
     norm = where(line.norm < 1e-22 * abs(slope) * width, 0.0, line.norm)

@@ -1,4 +1,4 @@
-"""Builds a source in `fastslope.kernels` and launches its kernels.
+"""Builds a source in kernels/ and launches its kernels.
 
 CuPy checks neither the number nor the types of a raw kernel's arguments, and ignores strides. Here
 each argument is checked against, or converted to, the kernel's own declaration.
@@ -7,7 +7,7 @@ each argument is checked against, or converted to, the kernel's own declaration.
 import operator
 import re
 from collections.abc import Callable, Mapping
-from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,9 @@ C_TYPES = {
     "bool": "bool",
 }
 
+_PACKAGE = Path(__file__).parents[2]
+# Within the package once it is installed, and beside it in a checkout.
+_SOURCES = (_PACKAGE if (_PACKAGE / "kernels").is_dir() else _PACKAGE.parent) / "kernels"
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 _KERNEL = re.compile(r"^KERNEL\s+(\w+)\(([^)]*)\)", re.MULTILINE)
 _NOISE = re.compile(r"//.*|\bconst\b|\b__restrict__\b|\b__grid_constant__\b")
@@ -157,6 +160,6 @@ def _with_includes(text: str, seen: set[str]) -> str:
         if match[1] in seen:
             return ""
         seen.add(match[1])
-        return _with_includes((files("fastslope.kernels") / match[1]).read_text("utf-8"), seen)
+        return _with_includes((_SOURCES / match[1]).read_text("utf-8"), seen)
 
     return _INCLUDE.sub(contents, text)

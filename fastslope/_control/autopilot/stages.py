@@ -16,19 +16,19 @@ _LEAST_BY_BLOCK = 400  # a patience from which a test at each step would only co
 _TEST_OPTIONS = ("probability", "quantile_discard", "min_improvement", "mode")
 
 
-class _PlateauTest(PlateauScheduler):
+class _SilentScheduler(PlateauScheduler):
     """Logs nothing, as Autopilot may make something else of a plateau."""
 
     _kind = "PlateauScheduler"
     _tests_per_window = MAX_WINDOW  # every call tests
 
     def poll(self) -> list[Event]:
-        return [self._event(plateau) for plateau in self._schedule.collect()]
+        return [self._event(plateau) for plateau in self._test.collect()]
 
     def step_block(self, losses: list[float]) -> Event | None:
         """Tests once, after the last."""
-        self._schedule.waiting += losses[:-1]
-        return self.poll()[0] if self._schedule.step(losses[-1]) else None
+        self._test.waiting += losses[:-1]
+        return self.poll()[0] if self._test.step(losses[-1]) else None
 
 
 class Stages:
@@ -72,7 +72,7 @@ class Stages:
             patience = max(longer, _LEAST_PATIENCE)
         options = {name: self.options[name] for name in _TEST_OPTIONS}
         warmup = max(self.warmup - seen, 0)
-        self.test = _PlateauTest(1.0, patience=patience, warmup=warmup, **options)
+        self.test = _SilentScheduler(1.0, patience=patience, warmup=warmup, **options)
 
     def at_floor(self, lr: float) -> bool:
         return self.floor is not None and lr <= self.floor * (1 + 1e-9)
@@ -97,6 +97,6 @@ def saved_stages(state: Mapping[str, Any]) -> Stages:
     if state["floor"] is not None:
         stages.floor = checks.real("state's floor", state["floor"], 0)
     patience = checks.integer("state's patience", state["test"]["patience"], 3, stages.patience)
-    stages.test = _PlateauTest(1.0, patience=patience)
+    stages.test = _SilentScheduler(1.0, patience=patience)
     stages.test.load_state_dict(state["test"])
     return stages

@@ -19,10 +19,10 @@ MOST_WAITING = 128
 _PACKERS = [struct.Struct(f"{size}d").pack_into for size in range(MOST_WAITING + 1)]
 
 
-class Schedule(Window):
+class PlateauTest(Window):
     """`count` starts below zero during the warm-up, whose values are overwritten unread.
 
-    While `waiting` is shorter than `room`, no test is due, and appending to it is a whole step.
+    While `waiting` is shorter than `free_steps`, no test is due, and a step only appends to it.
     """
 
     def __init__(self, device: Device, policy: Policy, rate: np.ndarray) -> None:
@@ -44,7 +44,7 @@ class Schedule(Window):
         super().clear()
         self._plain = tree.allocate(1, self.capacity)[0]
         self._next_test = self.capacity
-        self.room = 0
+        self.free_steps = 0
 
     def step(self, loss: float) -> bool:
         """Whether there is a plateau to collect."""
@@ -60,12 +60,12 @@ class Schedule(Window):
             progress = _BUILDS[_FLOAT64]
             if not progress(self._row, self._plain, count, LARGEST, self._score, self._least_fall):
                 decided = self._second_test(count)
-        room = self._next_test - self.count
-        self.room = (room if room < MOST_WAITING else MOST_WAITING) - 1
+        free_steps = self._next_test - self.count
+        self.free_steps = (free_steps if free_steps < MOST_WAITING else MOST_WAITING) - 1
         return decided
 
     def _take_waiting(self) -> int:
-        waiting, self.waiting, self.room = self.waiting, [], 0
+        waiting, self.waiting, self.free_steps = self.waiting, [], 0
         if self._negate:
             waiting = list(map(operator.neg, waiting))
         start, size = self.count % self.capacity, len(waiting)
@@ -83,7 +83,7 @@ class Schedule(Window):
     def replay(self, losses: np.ndarray) -> None:
         for start in range(0, len(losses), 2**16):
             for loss in losses[start : start + 2**16].tolist():
-                if len(self.waiting) < self.room:
+                if len(self.waiting) < self.free_steps:
                     self.waiting.append(loss)
                 else:
                     self.step(loss)

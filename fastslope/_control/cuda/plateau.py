@@ -32,10 +32,10 @@ def schedule_program(threads: int) -> Program:
     return program("schedule.cu", FLOAT64, threads, _FORMULAS, HELD=HELD, **structs)
 
 
-class Schedule:
+class PlateauTest:
     """`memory` is everything, besides the rate, that a captured graph points to."""
 
-    waiting, room = (), 0  # no loss waits on the host
+    waiting, free_steps = (), 0  # no loss waits on the host
 
     def __init__(self, device: Gpu, policy: Policy, rate: Array) -> None:
         xp, self.device, self.policy = device.xp, device, policy
@@ -58,17 +58,17 @@ class Schedule:
             self._take(1, *as_losses(loss))
         return False
 
-    def take_over(self, other: "Schedule") -> None:
+    def take_over(self, other: "PlateauTest") -> None:
         for ours, theirs in zip(self.memory, other.memory, strict=True):
             ours[...] = theirs
         self.policy, self._collected, self._waiting = other.policy, 0, []
 
     def replay(self, losses: Array) -> None:
-        """In pieces too short to make more decisions than the device can hold."""
-        piece = min(HELD * self.policy.patience, 2**16)
-        for start in range(0, len(losses), piece):
+        """In chunks too short to make more decisions than the device can hold."""
+        chunk = min(HELD * self.policy.patience, 2**16)
+        for start in range(0, len(losses), chunk):
             self._waiting = self.collect()
-            part = losses[start : start + piece]
+            part = losses[start : start + chunk]
             self._take(len(part), *as_losses(part))
 
     def restart(self) -> None:

@@ -22,7 +22,7 @@ _MOST_SHARES = 256
 _THREADS_FROM, _THREADS_ALWAYS_FROM = 2**16, 2**23
 
 _SHARES, _FIRSTS, _SUMS, _TOTALS = range(4)
-_PIECE_WORDS = 5  # the row's address, start, stop, whether to count, and the function's address
+_CHUNK_WORDS = 5  # the row's address, start, stop, whether to count, and the function's address
 _SUM_BYTES = 64  # a cache line for each share
 
 
@@ -30,10 +30,10 @@ _SUM_BYTES = 64  # a cache line for each share
 def _run_share(job: int, share: Any, argument: float) -> None:
     sums = word(job, _SUMS) + _SUM_BYTES * share
     pointer(sums, np.float64)[0] = pointer(sums, np.float64)[1] = 0.0
-    piece, end = word(word(job, _FIRSTS), share), word(word(job, _FIRSTS), share + 1)
-    while piece < end:
-        call(word(piece, 4), piece, argument, sums)
-        piece += 8 * _PIECE_WORDS
+    chunk, end = word(word(job, _FIRSTS), share), word(word(job, _FIRSTS), share + 1)
+    while chunk < end:
+        call(word(chunk, 4), chunk, argument, sums)
+        chunk += 8 * _CHUNK_WORDS
 
 
 @jitable
@@ -80,12 +80,12 @@ class Launch:
             for row in rows
         )
         shares = _shares([(table.row_address(row), table.sizes[row], f) for row, f in work])
-        pieces = np.array([piece for share in shares for piece in share], np.int64)
-        firsts = address_of(pieces) + 8 * _PIECE_WORDS * np.cumsum([0, *map(len, shares)])
+        chunks = np.array([chunk for share in shares for chunk in share], np.int64)
+        firsts = address_of(chunks) + 8 * _CHUNK_WORDS * np.cumsum([0, *map(len, shares)])
         sums = np.zeros((len(shares), _SUM_BYTES), np.uint8)
         totals = np.zeros(2) if totals is None else totals
         job = np.array([len(shares) - 1, *map(address_of, (firsts, sums, totals))], np.int64)
-        self._memory = table, pieces, firsts, sums, totals, job
+        self._memory = table, chunks, firsts, sums, totals, job
         self._job, total, (serial, threaded) = address_of(job), sum(table.sizes), _drivers()
         self._drive: Callable[[int, float], None] = serial
         if total >= _THREADS_ALWAYS_FROM:
@@ -98,7 +98,7 @@ class Launch:
 
 
 def _shares(arrays: list[tuple[int, int, int]]) -> list[list[tuple[int, ...]]]:
-    """Cuts (row, size, function) into equal shares of pieces, and the last one that counts."""
+    """Cuts (row, size, function) into equal shares of chunks, and the last one that counts."""
     total = sum(size for _, size, _ in arrays)
     if total < _THREADS_FROM:
         return [[(row, 0, size, 1, function) for row, size, function in arrays]]

@@ -35,8 +35,8 @@ _NAMES = {
 
 
 def source(plan: Plan, columns: Sequence[str]) -> str:
-    """A piece is the address of an array's row in the table, a range, and whether to count."""
-    lines = ["row, start, stop = word(piece, 0), word(piece, 1), word(piece, 2)"]
+    """A chunk is the address of an array's row in the table, a range, and whether to count."""
+    lines = ["row, start, stop = word(chunk, 0), word(chunk, 1), word(chunk, 2)"]
     lines += [f"{name}_at = word(row, {index})" for index, name in enumerate(columns)]
     lines += [f"{name} = pointer({name}_at, float64)" for name in plan.cells]
     lines += [f"{name} = {text}" for name, text, _ in plan.scalars]
@@ -45,8 +45,8 @@ def source(plan: Plan, columns: Sequence[str]) -> str:
     if not plan.sums:
         lines.append("interleave_loops_above()")
     if plan.counts:
-        lines += ["if word(piece, 3):", *(f"    {cell} = {new}" for cell, new in plan.counts)]
-    return "(piece, argument, sums):\n" + "".join(f"    {line}\n" for line in lines)
+        lines += ["if word(chunk, 3):", *(f"    {cell} = {new}" for cell, new in plan.counts)]
+    return "(chunk, argument, sums):\n" + "".join(f"    {line}\n" for line in lines)
 
 
 def _loop(loop: Loop, noise: Sequence[str]) -> Iterator[str]:
@@ -97,6 +97,6 @@ def defined(text: str) -> Any:
 @functools.cache
 def compiled(text: str) -> Any:
     try:
-        return numba.cfunc(memory.PIECE, cache=True, error_model="numpy")(defined(text))
+        return numba.cfunc(memory.CHUNK, cache=True, error_model="numpy")(defined(text))
     except RuntimeError:  # no folder is writable
-        return numba.cfunc(memory.PIECE, error_model="numpy")(defined(text))
+        return numba.cfunc(memory.CHUNK, error_model="numpy")(defined(text))

@@ -29,13 +29,13 @@ def _inputs_dtype(addresses: int) -> np.dtype[Any]:
     return np.dtype([("addresses", np.int64, (addresses,))])
 
 
-def _room(addresses: int) -> int:
+def _capacity(addresses: int) -> int:
     return _FEW if addresses <= _FEW else _MANY
 
 
 def program(plan: Plan, table: Table, arrays: int) -> Program:
     inputs = len(table.inputs)
-    return _program(source(plan, table.columns, inputs), _room(arrays * inputs))
+    return _program(source(plan, table.columns, inputs), _capacity(arrays * inputs))
 
 
 class Launch:
@@ -75,7 +75,7 @@ class Launch:
                 before,
                 totals if number == len(batches) else None,
             )
-            inputs = np.zeros(1, _inputs_dtype(_room(len(rows) * width)))
+            inputs = np.zeros(1, _inputs_dtype(_capacity(len(rows) * width)))
             cells = inputs["addresses"][0, : len(rows) * width].reshape(-1, width)
             unbroken = rows[-1] - rows[0] == len(rows) - 1  # a slice is much quicker
             chosen = slice(int(rows[0]), int(rows[-1]) + 1) if unbroken else rows

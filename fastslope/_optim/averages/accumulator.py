@@ -17,7 +17,7 @@ from fastslope._fused.weights import announce_writes, checked_view, place, set_a
 from fastslope._optim.averages import arithmetic
 
 
-class Schedule(NamedTuple):
+class Weighting(NamedTuple):
     """When snapshots are taken and how they are weighted. A decay of 1 gives equal weights."""
 
     start: int = 0
@@ -27,16 +27,16 @@ class Schedule(NamedTuple):
 
 
 class Accumulator:
-    def __init__(self, layout: Layout, window: int | None, schedule: Schedule) -> None:
+    def __init__(self, layout: Layout, window: int | None, weighting: Weighting) -> None:
         self.layout, self._window = layout, window
         reals = [working(slot.dtype) for slot in layout.slots]
         with layout.device.active():
             self.counters = Counters(layout, 1)
-            self._settings = layout.device.xp.zeros(len(schedule))
+            self._settings = layout.device.xp.zeros(len(weighting))
             buffers = {"snapshots" if window else "recent": Buffer(layout, reals, window)}
             if window or "float32" in reals:
                 buffers["earlier"] = Buffer(layout, ["float64"] * len(reals))
-        self.follow(schedule)
+        self.follow(weighting)
         self._buffers = buffers
         # With a window, `earlier` is only room to compute the value in.
         kept = {"snapshots": buffers["snapshots"]} if window else buffers
@@ -49,9 +49,9 @@ class Accumulator:
         plans = functools.partial(arithmetic.read_plans, window)
         self._reader = Runner(layout, self.operands, ["weights"], plans, write=True)
 
-    def follow(self, schedule: Schedule) -> None:
+    def follow(self, weighting: Weighting) -> None:
         with self.layout.device.active():
-            self._settings[...] = self.layout.device.xp.asarray(np.array(schedule, np.float64))
+            self._settings[...] = self.layout.device.xp.asarray(np.array(weighting, np.float64))
 
     def updater(self, always_due: bool) -> Runner:
         plans = functools.partial(arithmetic.update_plans, self._window, always_due)

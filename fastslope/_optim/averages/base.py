@@ -9,7 +9,7 @@ from fastslope._core.state import Commit, State, Stateful, require_same
 from fastslope._fused.layout import Layout, Structure
 from fastslope._fused.runner import Runner
 from fastslope._optim.averages import arithmetic
-from fastslope._optim.averages.accumulator import Accumulator, Schedule, saved_layout
+from fastslope._optim.averages.accumulator import Accumulator, Weighting, saved_layout
 from fastslope._optim.pipeline import Averaging
 
 
@@ -34,7 +34,7 @@ class Average(Stateful):
     def _checked_options(**options: Any) -> dict[str, Any]:
         raise TypeError("Average is only a base: use EMA, Polyak or SWA")
 
-    def _schedule(self) -> Schedule:
+    def _weighting(self) -> Weighting:
         raise NotImplementedError
 
     def __repr__(self) -> str:
@@ -69,8 +69,8 @@ class Average(Stateful):
     @property
     def count(self) -> int:
         """How many snapshots the average now covers."""
-        schedule = self._schedule()
-        taken = max(self.updates - schedule.start, 0) // schedule.every
+        weighting = self._weighting()
+        taken = max(self.updates - weighting.start, 0) // weighting.every
         return min(taken, self._window or taken)
 
     @property
@@ -108,7 +108,7 @@ class Average(Stateful):
             raise ValueError(f"weights are on {layout.device}, the average on {old.layout.device}")
         new = old
         if new is None or new.layout != layout:
-            new = Accumulator(layout, self._window, self._schedule())
+            new = Accumulator(layout, self._window, self._weighting())
             if old is not None:
                 new.loading(old.saved())()
         self._accumulator, self._settled = new, True
@@ -127,14 +127,14 @@ class Average(Stateful):
         require_same({"window": options.get("window")}, window=self._window)
         accumulator = self._accumulator if self._settled else None
         if accumulator is None and arrays is not None:
-            accumulator = Accumulator(saved_layout(arrays), self._window, self._schedule())
+            accumulator = Accumulator(saved_layout(arrays), self._window, self._weighting())
         load = None if accumulator is None else accumulator.loading(arrays)
 
         def commit() -> None:
             with self._lock:
                 self._options, self._accumulator = options, accumulator
                 if accumulator is not None and load is not None:
-                    accumulator.follow(self._schedule())
+                    accumulator.follow(self._weighting())
                     load()
 
         return commit
@@ -147,6 +147,6 @@ class Average(Stateful):
     def __setstate__(self, kept: dict[str, Any]) -> None:
         Average.__init__(self, **kept["state"]["options"])
         if kept["layout"] is not None:
-            self._accumulator = Accumulator(kept["layout"], self._window, self._schedule())
+            self._accumulator = Accumulator(kept["layout"], self._window, self._weighting())
             self._accumulator.loading(kept["state"]["arrays"])()
         vars(self).update(kept["attributes"])

@@ -3,10 +3,10 @@
 from typing import Any
 
 from fastslope._core import checks
-from fastslope._optim.averages.accumulator import Schedule
+from fastslope._optim.averages.accumulator import Weighting
 from fastslope._optim.averages.base import Average
 
-MAX_WINDOW = 100_000
+MAX_SNAPSHOTS = 100_000
 
 
 def _read_only(name: str) -> Any:
@@ -39,8 +39,8 @@ class EMA(Average):
             "bias_correction": checks.flag("bias_correction", bias_correction),
         }
 
-    def _schedule(self) -> Schedule:
-        return Schedule(decay=self.decay, corrected=self.bias_correction)
+    def _weighting(self) -> Weighting:
+        return Weighting(decay=self.decay, corrected=self.bias_correction)
 
 
 class Polyak(Average):
@@ -63,8 +63,8 @@ class Polyak(Average):
     def _checked_options(*, warmup: Any) -> dict[str, Any]:  # type: ignore[override]
         return {"warmup": checks.integer("warmup", warmup)}
 
-    def _schedule(self) -> Schedule:
-        return Schedule(start=self.warmup)
+    def _weighting(self) -> Weighting:
+        return Weighting(start=self.warmup)
 
 
 class SWA(Average):
@@ -99,9 +99,11 @@ class SWA(Average):
         return {
             "start": checks.integer("start", start),
             "every": checks.integer("every", every, 1),
-            "window": None if window is None else checks.integer("window", window, 1, MAX_WINDOW),
+            "window": None
+            if window is None
+            else checks.integer("window", window, 1, MAX_SNAPSHOTS),
             "decay": None if decay is None else checks.real("decay", decay, 0.0, 1.0),
         }
 
-    def _schedule(self) -> Schedule:
-        return Schedule(self.start, self.every, 1.0 if self.decay is None else self.decay)
+    def _weighting(self) -> Weighting:
+        return Weighting(self.start, self.every, 1.0 if self.decay is None else self.decay)

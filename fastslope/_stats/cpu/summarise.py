@@ -74,7 +74,7 @@ def _summarise_block(values: np.ndarray, first_x: float, ceiling: float, xs: Any
     x0, y0 = _position(anchor, first_x, xs), np.float64(values[anchor])
     line = EMPTY
     for _ in range(2):
-        slope = line.slope + line.tilt
+        slope = line.slope + line.correction
         n = sx = sxx = sr = sxr = srr = size = 0.0
         for i in range(len(values)):
             y = np.float64(values[i])

@@ -14,7 +14,7 @@ from fastslope._compile.entry import on_values
 NANOSECONDS_PER_THREAD = 200_000
 TILE_VALUES = 2**16
 
-# Takes a C-contiguous tile, its first row's number, and the range of its pieces to do.
+# Takes a C-contiguous tile, its first row's number, and the range of its chunks to do.
 Task = Callable[[np.ndarray, int, int, int], None]
 
 
@@ -37,22 +37,22 @@ def scratch(*shape: int) -> np.ndarray:
     return np.empty((shape[0] + 32, *shape[1:]))[16:-16]
 
 
-def for_tiles(series: np.ndarray, task: Task, nanoseconds: float, pieces: int = 1) -> None:
-    """Runs `task` over all `pieces` of every row. `nanoseconds` is roughly its cost per value."""
+def for_tiles(series: np.ndarray, task: Task, nanoseconds: float, chunks: int = 1) -> None:
+    """Runs `task` over all `chunks` of every row. `nanoseconds` is roughly its cost per value."""
     rows, worth = len(series), series.size * nanoseconds / NANOSECONDS_PER_THREAD
     threads = 1 if worth < 2 else min(numba.config.NUMBA_NUM_THREADS, int(worth))
     if threads == 1:
-        _rows(series, task, pieces, 0, rows)
-    elif rows >= 4 * threads or rows >= pieces:
-        _split(functools.partial(_rows, series, task, pieces), rows, threads)
+        _rows(series, task, chunks, 0, rows)
+    elif rows >= 4 * threads or rows >= chunks:
+        _split(functools.partial(_rows, series, task, chunks), rows, threads)
     else:
         for row in range(rows):
-            _split(functools.partial(task, contiguous(series[row : row + 1]), row), pieces, threads)
+            _split(functools.partial(task, contiguous(series[row : row + 1]), row), chunks, threads)
 
 
-def _rows(series: np.ndarray, task: Task, pieces: int, first: int, last: int) -> None:
+def _rows(series: np.ndarray, task: Task, chunks: int, first: int, last: int) -> None:
     if series.flags.c_contiguous or series.size < TILE_VALUES or not series.flags.aligned:
-        task(contiguous(series[first:last]), first, 0, pieces)
+        task(contiguous(series[first:last]), first, 0, chunks)
         return
     # Several rows at a time, so that a cache line that runs across them is fetched once.
     size = series.shape[1]
@@ -61,7 +61,7 @@ def _rows(series: np.ndarray, task: Task, pieces: int, first: int, last: int) ->
     for row in range(first, last, height):
         tile = buffer[: last - row]
         _gather(series[row : row + len(tile)], tile)
-        task(tile, row, 0, pieces)
+        task(tile, row, 0, chunks)
 
 
 @on_values(nogil=True, layout="A")

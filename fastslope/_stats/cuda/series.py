@@ -32,7 +32,7 @@ FIT_PART, SELECT_PART, RUN = 2048, 16384, 64
 MAX_PARTS, MAX_RUNS = 4096, 65536
 
 
-class Layout(NamedTuple):
+class Runs(NamedTuple):
     rows: int
     size: int
     runs: int  # in each row
@@ -40,7 +40,7 @@ class Layout(NamedTuple):
 
 
 def counts_program(dtype: Any, threads: int) -> Program:
-    return program("counts.cu", dtype, threads, Layout=Layout)
+    return program("counts.cu", dtype, threads, Runs=Runs)
 
 
 def _parts(size: int, length: int) -> int:
@@ -100,7 +100,7 @@ def count_stalled(
     series = xp.ascontiguousarray(series)
     cutoffs = None if quantile is None else select_rows(device, series, quantile)
     length = max(RUN, -(-size // MAX_RUNS))
-    layout = Layout(rows, size, -(-size // length), length)
+    layout = Runs(rows, size, -(-size // length), length)
     code = counts_program(series.dtype, threads_for(layout.runs))
     runs, shared, z2 = rows * layout.runs, (series, layout, cutoffs, anchors), score * score
     sums = xp.empty((runs, 8), np.float64)
