@@ -4,6 +4,7 @@ from fastslope._control.autopilot.pilot import Autopilot
 from fastslope._control.divergence import DivergenceDetector
 from fastslope._control.events import Event
 from fastslope._control.scheduler import PlateauScheduler
+from fastslope._core.state import publish
 from fastslope._core.state_file import load, save
 from fastslope._optim.averages.kinds import EMA, SWA, Polyak
 from fastslope._optim.flat import flatten
@@ -56,3 +57,5 @@ __all__ = [
     "rolling_slope",
     "save",
 ]
+
+publish(__name__, *(globals()[name] for name in __all__))

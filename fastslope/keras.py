@@ -18,6 +18,7 @@ from fastslope._core.state_file import load, save
 class _Schedule(Schedule):
     """Keras checkpoints hold no callbacks, so the state records which step it belongs to."""
 
+    _kind = "_Schedule"
     iterations = 0
 
     def _state(self) -> State:

@@ -1,5 +1,6 @@
 """The manual's examples run as they are written."""
 
+import ast
 import doctest
 import importlib.util
 import re
@@ -42,8 +43,13 @@ def test_blocks_run_and_links_resolve(page, tmp_path, monkeypatch):
 )
 def test_docstrings(module):
     """A module of an extra that is not installed is skipped."""
-    failed, attempted = doctest.testmod(pytest.importorskip(module))
-    assert failed == 0 < attempted
+    module, runner = pytest.importorskip(module), doctest.DocTestRunner()
+    # doctest's own finder would pass over public classes, which name the package as their module.
+    for node in ast.walk(ast.parse(Path(module.__file__).read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
+            text, name = ast.get_docstring(node) or "", getattr(node, "name", module.__name__)
+            runner.run(doctest.DocTestParser().get_doctest(text, vars(module), name, None, 0))
+    assert runner.failures == 0 < runner.tries
 
 
 def test_the_reference_has_every_public_name():

@@ -14,7 +14,6 @@ import pytest
 
 import fastslope as fs
 from fastslope._core.state import Stateful
-from fastslope._core.state_file import _read
 
 VERSION_1 = Path(__file__).parent / "fixtures" / "version1.state"
 
@@ -110,7 +109,6 @@ def assert_close(found, expected):
 def test_format_version_1_opens_whole():
     """The file is `advance(make_all(), 0, 300)` as first released. Never write it again."""
     fs.load(VERSION_1, **(objects := make_all()))
-    assert_close(states(objects), _read(VERSION_1))
     assert [event.step for event in objects["scheduler"].extend([1.0] * 300)] == [365]
     assert advance(objects, 300, 310)["sgd"].steps == 310
 
@@ -168,8 +166,8 @@ def test_foreign_files(tmp_path):
         with pytest.raises(ValueError, match="not a fastslope state file"):
             fs.load(tmp_path / name, running=running)
     with zipfile.ZipFile(tmp_path / "later", "w") as archive:
-        archive.writestr("fastslope.json", json.dumps({"format": 2, "objects": {}}))
-    with pytest.raises(ValueError, match="format version 2"):
+        archive.writestr("fastslope.json", json.dumps({"format": 99, "objects": {}}))
+    with pytest.raises(ValueError, match="format version 99"):
         fs.load(tmp_path / "later", running=running)
 
 

@@ -24,6 +24,8 @@ class Schedule(Stateful):
     It also stops a run whose loss stays NaN, rather than lowering the rate on it three times.
     """
 
+    _kind = "Schedule"
+
     def __init__(self, monitor: str | None, options: Mapping[str, Any]) -> None:
         if not isinstance(monitor, str | None):
             raise TypeError(f"monitor must be the name of a metric, got {type(monitor).__name__}")
@@ -72,6 +74,12 @@ class Schedule(Stateful):
         if self.monitor is None or self.monitor not in metrics:
             raise ValueError(f"monitor is {self.monitor!r}, but the metrics are {sorted(metrics)}")
         return metrics[self.monitor]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
 
     def _state(self) -> State:
         """Without arrays, so that it fits in JSON and in torch's `weights_only` checkpoints."""

@@ -40,6 +40,26 @@ class DivergenceDetector(Stateful):
     [211]
     """
 
+    __slots__ = tuple(
+        f"_{name}"
+        for name in (
+            *_MARKS,
+            *[
+                "calm",
+                "rise",
+                "count",
+                "left",
+                "lasting",
+                "plain",
+                "options",
+                "window",
+                "patience",
+                "spreads",
+                "probability",
+            ],
+        )
+    )
+
     def __init__(
         self,
         *,
@@ -172,10 +192,8 @@ class DivergenceDetector(Stateful):
 
         return commit
 
-    def __copy__(self) -> "DivergenceDetector":
-        twin = type(self)(**self._options)
-        twin.load_state_dict(self.state_dict())
-        return twin
+    def _arguments(self) -> dict[str, Any]:
+        return dict(self._options)
 
     def __repr__(self) -> str:
         options = ", ".join(f"{name}={value!r}" for name, value in self._options.items())

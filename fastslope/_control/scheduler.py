@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from fastslope._control.events import Event, announce
+from fastslope._control.options import PlateauOptions
 from fastslope._control.plateau import Plateau, Policy
 from fastslope._core import checks, inputs
 from fastslope._core.devices import CPU, Array, device_named
 from fastslope._core.distributed import AllReduce, Ranks
-from fastslope._core.inputs import MAX_WINDOW
 from fastslope._core.state import Commit, State, Stateful, require_same
 from fastslope._stats.counts import count_steps_without_decrease
 from fastslope._stats.cpu.summarise import LARGEST
@@ -20,21 +20,6 @@ from fastslope._stats.stream import checked_store
 from fastslope._stats.trend import Trend, shaped
 
 TESTS_PER_WINDOW = 200
-
-
-def _checked_options(options: Mapping[str, Any]) -> State:
-    return {
-        "patience": checks.integer("patience", options["patience"], 3, MAX_WINDOW),
-        "factor": checks.real("factor", options["factor"], 0, 1, "()"),
-        "min_lr": checks.real("min_lr", options["min_lr"], 0),
-        "probability": checks.real("probability", options["probability"], 0.5, 1, "()"),
-        "quantile_discard": checks.real(
-            "quantile_discard", options["quantile_discard"], 0, 1, "[)"
-        ),
-        "min_improvement": checks.real("min_improvement", options["min_improvement"], 0),
-        "warmup": checks.integer("warmup", options["warmup"]),
-        "mode": checks.choice("mode", options["mode"], ("min", "max")),
-    }
 
 
 class PlateauScheduler(Stateful):
@@ -61,37 +46,28 @@ class PlateauScheduler(Stateful):
     [('drop', 5), ('drop', 10), ('drop', 15), ('stop', 20)]
     """
 
+    __slots__ = ("_device", "_options", "_ranks", "_rate", "_test")
     _tests_per_window = TESTS_PER_WINDOW
 
     def __init__(
         self,
         lr: float,
         *,
-        patience: int = 2000,
-        factor: float = 0.1,
-        min_lr: float | None = None,
-        probability: float = 0.51,
-        quantile_discard: float = 0.10,
-        min_improvement: float = 0.0,
-        warmup: int = 0,
-        mode: str = "min",
+        patience: int = PlateauOptions.patience,
+        factor: float = PlateauOptions.factor,
+        min_lr: float | None = PlateauOptions.min_lr,
+        probability: float = PlateauOptions.probability,
+        quantile_discard: float = PlateauOptions.quantile_discard,
+        min_improvement: float = PlateauOptions.min_improvement,
+        warmup: int = PlateauOptions.warmup,
+        mode: str = PlateauOptions.mode,
         device: Any = "cpu",
         all_reduce: AllReduce | None = None,
     ) -> None:
         lr = checks.real("lr", lr, 0, ends="()")
-        options = _checked_options(
-            {
-                "patience": patience,
-                "factor": factor,
-                "min_lr": lr / 1000 if min_lr is None else min_lr,
-                "probability": probability,
-                "quantile_discard": quantile_discard,
-                "min_improvement": min_improvement,
-                "warmup": warmup,
-                "mode": mode,
-            }
-        )
-        if options["min_lr"] > lr:
+        min_lr = lr / 1000 if min_lr is None else min_lr
+        options = PlateauOptions.among(locals())
+        if min_lr > lr:
             raise ValueError(f"min_lr must be at most lr, {lr:g}, got {min_lr:g}")
         self._device = device_named(device)
         self._ranks = None if all_reduce is None else Ranks(all_reduce)
@@ -167,19 +143,19 @@ class PlateauScheduler(Stateful):
         """`count_steps_without_decrease` of the losses in the window."""
         with self._device.active():
             values = self._test.values()[0]
-            return int(count_steps_without_decrease(values, self._options["probability"]))
+            return int(count_steps_without_decrease(values, self._options.probability))
 
     @property
     def patience(self) -> int:
-        return self._options["patience"]
+        return self._options.patience
 
     @property
     def factor(self) -> float:
-        return self._options["factor"]
+        return self._options.factor
 
     @property
     def min_lr(self) -> float:
-        return self._options["min_lr"]
+        return self._options.min_lr or 0.0
 
     def _event(self, plateau: Plateau) -> Event:
         sign = self._test.policy.sign
@@ -188,7 +164,7 @@ class PlateauScheduler(Stateful):
         fit = (slope, sign * intercept, sigma, stderr, *probabilities(slope, stderr))
         trend = Trend(n, self.patience - n, *fit)
         subject, verb = ("loss", "fall") if sign > 0 else ("score", "rise")
-        least = self._options["min_improvement"]
+        least = self._options.min_improvement
         evidence = f"slope {slope:+.2g} ± {stderr:.2g} a step" if n > 2 else "too few finite values"
         outcome = (
             f"another drop would take the rate below {self.min_lr:.3g}"
@@ -201,23 +177,23 @@ class PlateauScheduler(Stateful):
         )
         return Event("stop" if plateau.stop else "drop", plateau.step, plateau.lr, trend, reason)
 
-    def _adopt(self, options: State, lr: float, window: State) -> None:
-        patience = options["patience"]
+    def _adopt(self, options: PlateauOptions, lr: float, window: State) -> None:
+        patience = options.patience
         policy = Policy(
             patience=patience,
             interval=max(patience // self._tests_per_window, 1),
-            quantile=1 - options["quantile_discard"],
-            score=NormalDist().inv_cdf(options["probability"]),
-            least_fall=options["min_improvement"] / patience,
-            factor=options["factor"],
-            min_lr=options["min_lr"],
-            sign=1.0 if options["mode"] == "min" else -1.0,
+            quantile=1 - options.quantile_discard,
+            score=NormalDist().inv_cdf(options.probability),
+            least_fall=options.min_improvement / patience,
+            factor=options.factor,
+            min_lr=options.min_lr or 0.0,
+            sign=1.0 if options.mode == "min" else -1.0,
         )
         with self._device.active():
             test = self._device.backend("_control.plateau").PlateauTest(
                 self._device, policy, self._rate
             )
-            test.resume(window, max(options["warmup"] - window["steps"], 0))
+            test.resume(window, max(options.warmup - window["steps"], 0))
             self._rate.fill(lr)
             test = self._device.supersede(getattr(self, "_test", None), test)
         self._options, self._test = options, test
@@ -225,32 +201,38 @@ class PlateauScheduler(Stateful):
     def _state(self) -> State:
         with self._device.active():
             lr = self._device.to_host(self._rate).item()
-            return {**self._options, "lr": lr, **self._test.state()}
+            return {**self._options.as_dict(), "lr": lr, **self._test.state()}
 
     def _prepare(self, state: Mapping[str, Any]) -> Commit:
         require_same(state, patience=self.patience)
-        options, lr = _checked_options(state), checks.real("lr", state["lr"], 0)
+        options, lr = PlateauOptions.among(state), checks.real("lr", state["lr"], 0)
         window = checked_store(state, 1, self.patience)
         window["steps"] = checks.integer("state's steps", state["steps"], window["count"])
         window["done"] = checks.flag("state's done", state["done"])
-        if window["count"] and window["steps"] < options["warmup"]:
+        if window["count"] and window["steps"] < options.warmup:
             raise ValueError("state is damaged: it holds losses from within its warm-up")
         return lambda: self._adopt(options, lr, window)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_test": self.state_dict()}
+    def _arguments(self) -> dict[str, Any]:
+        """`rate` goes as it is, so that an optimizer copied with it still follows it."""
+        all_reduce = self._ranks and self._ranks.all_reduce
+        place = {"device": self._device.name, "all_reduce": all_reduce}
+        return {"patience": self.patience, "rate": self._rate, **place}
 
-    def __setstate__(self, attributes: dict[str, Any]) -> None:
-        vars(self).update(attributes)
+    def _rebuild(self, state: State, **arguments: Any) -> None:
+        rate = arguments.pop("rate")
+        PlateauScheduler.__init__(self, 1.0, **arguments)
         with self._device.active():  # CuPy unpickles onto whichever device is current
-            self._rate = self._device.xp.asarray(self._rate)
-        self.load_state_dict(attributes["_test"])
+            self._rate = self._device.xp.asarray(rate)
+        del self._test
+        self.load_state_dict(state)
 
     def __copy__(self) -> "PlateauScheduler":
-        twin = object.__new__(type(self))
-        twin.__setstate__({**self.__getstate__(), "_rate": self._rate.copy()})
+        twin, pickled = object.__new__(type(self)), self.__getstate__()
+        pickled["arguments"]["rate"] = self._rate.copy()
+        twin.__setstate__(pickled)
         return twin
 
     def __repr__(self) -> str:
-        options = ", ".join(f"{name}={value!r}" for name, value in self._options.items())
+        options = ", ".join(f"{name}={value!r}" for name, value in self._options.as_dict().items())
         return f"{type(self).__name__}({float(self.lr)!r}, {options})"

@@ -17,7 +17,7 @@ class Ranks:
 
     def __init__(self, all_reduce: AllReduce) -> None:
         check_all_reduce(all_reduce)
-        self._all_reduce = all_reduce
+        self.all_reduce = all_reduce
         self._size = 0.0
 
     def mean(self, loss: float) -> float:
@@ -26,4 +26,4 @@ class Ranks:
         return self._sum(loss) / self._size
 
     def _sum(self, value: float) -> float:
-        return checks.number("the result of all_reduce", self._all_reduce(value))
+        return checks.number("the result of all_reduce", self.all_reduce(value))

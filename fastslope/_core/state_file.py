@@ -1,6 +1,7 @@
 """Checkpoints: several objects in one file, written atomically and read without pickle."""
 
 import json
+import math
 import os
 import secrets
 import shutil
@@ -9,8 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.lib import format as npy
 
-from fastslope._core.state import FORMAT_VERSION, Stateful, check_format
+from fastslope._core.atomic import uninterrupted
+from fastslope._core.state import Stateful, together
+from fastslope.migrations import FORMAT, check_format
 
 _TREE = "fastslope.json"
 _ARRAY = "$array"
@@ -29,7 +33,7 @@ def save(path: str | os.PathLike[str], /, **objects: Stateful) -> None:
         return {_ARRAY: len(arrays) - 1}
 
     states = {name: item.state_dict() for name, item in objects.items()}
-    tree = json.dumps({"format": FORMAT_VERSION, "objects": states}, default=refer)
+    tree = json.dumps({"format": FORMAT, "objects": states}, default=refer)
     target = Path(path).resolve()  # a link keeps pointing at the checkpoint
     partial = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.partial")
     try:
@@ -40,7 +44,7 @@ def save(path: str | os.PathLike[str], /, **objects: Stateful) -> None:
                 archive.writestr(_TREE, tree)
                 for index, array in enumerate(arrays):
                     with archive.open(f"{index}.npy", "w", force_zip64=True) as member:
-                        np.lib.format.write_array(member, np.asarray(array), allow_pickle=False)
+                        npy.write_array(member, np.asarray(array), allow_pickle=False)
             file.flush()
             os.fsync(file.fileno())
         os.replace(partial, target)
@@ -60,8 +64,7 @@ def load(path: str | os.PathLike[str], /, **objects: Stateful) -> None:
             commits.append(item._checked(states[name]))
         except ValueError as error:
             raise ValueError(f"cannot load {name!r} from {path}: {error}") from error
-    for commit in commits:
-        commit()
+    uninterrupted(together(*commits))()
 
 
 def _check_objects(objects: dict[str, Stateful]) -> None:
@@ -77,12 +80,7 @@ def _check_objects(objects: dict[str, Stateful]) -> None:
 
 def _read(path: str | os.PathLike[str]) -> dict[str, Any]:
     def resolve(node: dict[str, Any]) -> Any:
-        if node.keys() != {_ARRAY}:
-            return node
-        with archive.open(f"{node[_ARRAY]}.npy") as member:
-            array = np.lib.format.read_array(member, allow_pickle=False)
-            member.read()  # the checksum is verified only at the member's end
-        return array
+        return _read_array(archive, f"{node[_ARRAY]}.npy") if node.keys() == {_ARRAY} else node
 
     with open(path, "rb") as file:
         try:
@@ -97,3 +95,17 @@ def _read(path: str | os.PathLike[str]) -> dict[str, Any]:
             ) from error
     check_format(str(path), version)
     return states
+
+
+def _read_array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
+    """Takes no more memory than the member holds, whatever its header declares."""
+    with archive.open(name) as member:
+        short = npy.read_magic(member) == (1, 0)
+        shape, _, dtype = (npy.read_array_header_1_0 if short else npy.read_array_header_2_0)(
+            member
+        )
+        held = archive.getinfo(name).file_size - member.tell()
+        if math.prod(shape) * dtype.itemsize != held:
+            raise ValueError(f"{name} declares {dtype} of shape {shape}, but holds {held:,} bytes")
+        member.seek(0)
+        return npy.read_array(member, allow_pickle=False)  # whose end verifies the checksum

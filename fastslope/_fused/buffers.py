@@ -72,14 +72,6 @@ class Counters:
 Part = Buffer | Counters
 
 
-def together(*commits: Commit) -> Commit:
-    def commit() -> None:
-        for action in commits:
-            action()
-
-    return commit
-
-
 def saved(device: Device, bits: Sequence[Array], dtypes: Sequence[str]) -> list[np.ndarray]:
     """Host copies. Half precision is widened to float32, which is exact and needs no extra."""
     copies = []

@@ -1,15 +1,15 @@
 """What an optimizer holds, and how that is saved, loaded and copied."""
 
 import copy
-import threading
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 from fastslope._core import checks
+from fastslope._core.atomic import give_lock
 from fastslope._core.distributed import check_all_reduce
-from fastslope._core.state import Commit, State, Stateful, require_same
-from fastslope._fused.buffers import Buffer, Counters, Part, loading, saved, together
+from fastslope._core.state import Commit, State, Stateful, require_same, together
+from fastslope._fused.buffers import Buffer, Counters, Part, loading, saved
 from fastslope._fused.layout import address_of, working
 from fastslope._fused.runner import Runner
 from fastslope._fused.weights import Weights, announce_writes
@@ -21,7 +21,35 @@ from fastslope._optim.signature import FIRST_OPTION, Rule
 
 class OptimizerState(Stateful):
     _rule: ClassVar[Rule]
-    _ready = True  # to step; SVRG is not until it has an anchor
+    _needs_anchor: ClassVar[bool] = False
+    _lock: Any
+    __slots__ = (
+        "_accumulator",
+        "_all_reduce",
+        "_applied",
+        "_as_result",
+        "_average",
+        "_buffers",
+        "_counters",
+        "_device",
+        "_early_snapshots",
+        "_forms",
+        "_in_use",
+        "_lock",
+        "_may_skip",
+        "_options",
+        "_rate",
+        "_ready",
+        "_reports",
+        "_runners",
+        "_settings",
+        "_single",
+        "_source",
+        "_squares",
+        "_state_dtype",
+        "_structure",
+        "_weights",
+    )
 
     def __init__(
         self,
@@ -41,6 +69,7 @@ class OptimizerState(Stateful):
             raise ValueError("average already belongs to another optimizer")
         check_all_reduce(all_reduce)
         options = self._rule.checked(options)
+        self._ready = not self._needs_anchor  # to step
         self._weights = Weights(weights)
         layout, self._source = self._weights.layout, self._weights.given[0]
         self._structure, _, self._device = layout
@@ -48,7 +77,7 @@ class OptimizerState(Stateful):
         self._state_dtype = self._checked_state_dtype(state_dtype)
         self._average, self._all_reduce = average, all_reduce
         self._early_snapshots: weakref.WeakSet[Any] = weakref.WeakSet()  # from before `_ready`
-        self._lock = threading.RLock() if average is None else average._lock
+        give_lock(self, None if average is None else average._lock)
         # Nothing in these is ever dropped: a captured CUDA graph may still point at it.
         self._buffers: dict[str, Buffer] = {}
         self._forms: dict[Any, tuple[list[str], dict[Any, Runner]]] = {}
@@ -184,30 +213,25 @@ class OptimizerState(Stateful):
             adopt,
         )
 
-    def __getstate__(self) -> dict[str, Any]:
-        """The weights go as objects, so a model copied with its optimizer stays tied to it."""
-        with self._lock:
-            if self._weights.swapped:
-                raise RuntimeError("cannot copy an optimizer while its weights hold an average")
-            return {
-                "weights": self._structure.pack(self._weights.given),
-                "lr": self._rate.source,
-                "average": self._average,
-                "all_reduce": self._all_reduce,
-                "state": self._state_beside_weights(),
-                "attributes": {n: v for n, v in vars(self).items() if not n.startswith("_")},
-            }
+    def _arguments(self) -> dict[str, Any]:
+        if self._weights.swapped:
+            raise RuntimeError("cannot copy an optimizer while its weights hold an average")
+        return {
+            "weights": self._structure.pack(self._weights.given),
+            "lr": self._rate.source,
+            "average": self._average,
+            "all_reduce": self._all_reduce,
+            "state_dtype": self._state_dtype,
+            **self._options,
+        }
 
-    def __setstate__(self, kept: dict[str, Any]) -> None:
-        state, average = kept["state"], kept["average"]
-        OptimizerState.__init__(
-            self,
-            kept["weights"],
-            kept["lr"],
-            average=copy.copy(average) if average is not None and average._fused else average,
-            state_dtype=state["state_dtype"],
-            all_reduce=kept["all_reduce"],
-            **state["options"],
-        )
-        self._prepare_beside_weights(state)()
-        vars(self).update(kept["attributes"])
+    def _pickled_state(self) -> State:
+        with self._lock:
+            return self._versioned(self._state_beside_weights())
+
+    def _rebuild(self, state: State, **arguments: Any) -> None:
+        average = arguments["average"]
+        if average is not None and average._fused:
+            arguments["average"] = copy.copy(average)
+        OptimizerState.__init__(self, **arguments)
+        self._checked({"kind": self._kind, **state}, self._prepare_beside_weights)()

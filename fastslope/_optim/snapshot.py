@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from fastslope._core import checks
-from fastslope._core.state import Commit, State
-from fastslope._fused.buffers import Buffer, together
+from fastslope._core.state import Commit, State, together
+from fastslope._fused.buffers import Buffer
 from fastslope._fused.weights import announce_writes
 from fastslope._optim.optimizer_state import OptimizerState
 

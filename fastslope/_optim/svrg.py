@@ -5,8 +5,7 @@ from typing import Any
 
 from fastslope._compile.trace import Symbol
 from fastslope._core import checks
-from fastslope._core.state import Commit, State
-from fastslope._fused.buffers import together
+from fastslope._core.state import Commit, State, together
 from fastslope._fused.layout import working
 from fastslope._fused.operands import ARGUMENT, Element, Given
 from fastslope._fused.plan import Plan, Sweep
@@ -31,7 +30,7 @@ class SVRG(Optimizer):
     """
 
     _inputs = ("grad", "anchor_grad")
-    _ready = False
+    _needs_anchor = True
 
     @staticmethod
     def rule(w: Any, g: Any, *, lr: float = 1e-3) -> Any:

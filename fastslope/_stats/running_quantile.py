@@ -1,9 +1,9 @@
 """An exact quantile of a stream."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from fastslope._core import checks
-from fastslope._core.state import State
+from fastslope._core.state import same
 from fastslope._stats.stream import Stream
 from fastslope._stats.trend import shaped
 
@@ -23,6 +23,9 @@ class RunningQuantile(Stream):
     2.0
     """
 
+    __slots__ = ()
+    _saved: ClassVar = {"q": same("_quantile"), **Stream._saved}
+
     def __init__(
         self, q: float, window: int | None = None, *, series: int | None = None, device: Any = "cpu"
     ) -> None:
@@ -37,6 +40,3 @@ class RunningQuantile(Stream):
         """The quantile, or NaN while there is no finite value."""
         with self._device.active():
             return shaped(self._store.cutoffs(), self._shape)
-
-    def _sizes(self) -> State:
-        return {"q": self._quantile, **super()._sizes()}

@@ -1,9 +1,9 @@
 """The trend of a stream."""
 
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from fastslope._core import checks
-from fastslope._core.state import State
+from fastslope._core.state import same
 from fastslope._stats.cpu.streams import joined
 from fastslope._stats.stream import Stream
 from fastslope._stats.trend import Trend, from_tables
@@ -23,6 +23,9 @@ class RunningTrend(Stream):
     >>> running.trend().slope
     1.0
     """
+
+    __slots__ = ("_discard",)
+    _saved: ClassVar = {**Stream._saved, "quantile_discard": same("_discard")}
 
     def __init__(
         self,
@@ -58,6 +61,3 @@ class RunningTrend(Stream):
             raise ValueError(f"later must have the same series and device: {later} after {self}")
         self._adopt(joined(self._state(), later._state()))
         return self
-
-    def _sizes(self) -> State:
-        return {**super()._sizes(), "quantile_discard": self._discard}

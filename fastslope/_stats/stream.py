@@ -2,14 +2,14 @@
 
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from fastslope._core import checks, inputs
 from fastslope._core.devices import CPU, Array, Device, device_named
 from fastslope._core.inputs import HOST_SCALARS, MAX_WINDOW
-from fastslope._core.state import Commit, State, Stateful, require_same, saved_array
+from fastslope._core.state import Commit, State, Stateful, same, saved_array
 from fastslope._stats.line import EMPTY
 
 MAX_SERIES = 10_000_000
@@ -78,6 +78,9 @@ def checked_store(state: Mapping[str, Any], series: int, held: int | None) -> St
 
 class Stream(Stateful):
     """One or several streams of values, on one device."""
+
+    __slots__ = ("_device", "_direct", "_quantile", "_series", "_shape", "_store", "_window")
+    _saved: ClassVar = {"window": same("_window"), "series": same("_series")}
 
     def __init__(
         self, window: int | None, shortest: int, series: int | None, device: str, quantile: float
@@ -156,25 +159,17 @@ class Stream(Stateful):
 
     def _state(self) -> State:
         with self._device.active():
-            return {**self._sizes(), **self._store.state()}
-
-    def _sizes(self) -> State:
-        """The arguments that saved state must agree with."""
-        return {"window": self._window, "series": self._series}
+            return {**super()._state(), **self._store.state()}
 
     def _prepare(self, state: Mapping[str, Any]) -> Commit:
-        require_same(state, **self._sizes())
+        super()._prepare(state)
         held = (self._window or sys.maxsize) if self._keeps_values else None
         checked = checked_store(state, self._series or 1, held)
         return lambda: self._adopt(checked)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_store": self.state_dict()}
-
-    def __setstate__(self, attributes: dict[str, Any]) -> None:
-        vars(self).update(attributes)
-        self.load_state_dict(attributes["_store"])
+    def _arguments(self) -> dict[str, Any]:
+        return {**super()._state(), "device": self.device}
 
     def __repr__(self) -> str:
-        arguments = {**self._sizes(), "device": self.device}
+        arguments = self._arguments()
         return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in arguments.items())})"

@@ -25,8 +25,6 @@ class Autopilot(pilot.Autopilot):
     `fastslope.Autopilot`.
     """
 
-    _kind = "torch.Autopilot"
-
     def __init__(
         self,
         module: Any,

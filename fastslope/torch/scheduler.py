@@ -31,8 +31,6 @@ class PlateauScheduler(Stateful, ReduceLROnPlateau):
     (['drop'], [0.1])
     """
 
-    _kind = "torch.PlateauScheduler"
-
     def __init__(
         self,
         optimizer: Any,
@@ -93,6 +91,12 @@ class PlateauScheduler(Stateful, ReduceLROnPlateau):
     @property
     def patience(self) -> int:
         return self._core.patience
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
 
     def _state(self) -> State:
         """As with torch's schedulers, the rates themselves are in the optimizer's state."""

@@ -188,6 +188,12 @@ class Autopilot(Stateful):
 
         return commit
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
+
     def __copy__(self) -> "Autopilot":
         """Its own decisions and snapshots, for the same optimizer."""
         shared = {id(given): given for given in self._given}

@@ -53,7 +53,7 @@ class Stages:
         self.horizon = self.patience if self.monitor == "loss" else _PATIENCE["loss"]
         self.by_block = self.monitor == "loss" and self.patience >= _LEAST_BY_BLOCK
         self.start_over(0)
-        self.options.update({name: self.test._options[name] for name in _TEST_OPTIONS})
+        self.options.update({name: getattr(self.test._options, name) for name in _TEST_OPTIONS})
 
     def start_over(self, seen: int) -> None:
         """Forgets the drops so far. `seen` counts the values that the schedule has ever had."""

@@ -9,8 +9,8 @@ import numpy as np
 from fastslope._core import checks
 from fastslope._core.devices import CPU, Array
 from fastslope._core.interop import is_tensor
-from fastslope._core.state import Commit, State
-from fastslope._fused.buffers import Buffer, Counters, Part, together
+from fastslope._core.state import Commit, State, together
+from fastslope._fused.buffers import Buffer, Counters, Part
 from fastslope._fused.layout import ITEMSIZE, Layout, Slot, Structure, address_of, as_bits, working
 from fastslope._fused.runner import Runner
 from fastslope._fused.weights import announce_writes, checked_view, place, set_aside

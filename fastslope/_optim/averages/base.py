@@ -1,10 +1,11 @@
 """The base of every average of weights."""
 
-import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, ClassVar
 
+from fastslope._core.atomic import give_lock
+from fastslope._core.devices import device_named
 from fastslope._core.state import Commit, State, Stateful, require_same
 from fastslope._fused.layout import Layout, Structure
 from fastslope._fused.runner import Runner
@@ -20,11 +21,24 @@ class Average(Stateful):
     """
 
     _always_due: ClassVar[bool] = False
+    _lock: Any
+    __slots__ = (
+        "_accumulator",
+        "_fused",
+        "_lock",
+        "_options",
+        "_settled",
+        "_single",
+        "_structure",
+        "_swapped",
+        "_updater",
+        "_window",
+    )
 
     def __init__(self, **options: Any) -> None:
         self._options = self._checked_options(**options)
         self._window: int | None = self._options.get("window")
-        self._lock = threading.RLock()
+        give_lock(self)
         self._accumulator: Accumulator | None = None
         self._updater: Runner | None = None
         # Until it is settled on some weights, loaded state can still move to their device.
@@ -139,14 +153,18 @@ class Average(Stateful):
 
         return commit
 
-    def __getstate__(self) -> dict[str, Any]:
-        attributes = {name: v for name, v in vars(self).items() if not name.startswith("_")}
-        layout = None if self._accumulator is None else self._accumulator.layout
-        return {"state": self._state(), "layout": layout, "attributes": attributes}
+    def _arguments(self) -> dict[str, Any]:
+        """With what a state does not keep: the weights' device, and their keys as given."""
+        if self._accumulator is None:
+            return dict(self._options)
+        structure, _, device = self._accumulator.layout
+        return {**self._options, "keys": structure[1:], "device": device.name}
 
-    def __setstate__(self, kept: dict[str, Any]) -> None:
-        Average.__init__(self, **kept["state"]["options"])
-        if kept["layout"] is not None:
-            self._accumulator = Accumulator(kept["layout"], self._window, self._weighting())
-            self._accumulator.loading(kept["state"]["arrays"])()
-        vars(self).update(kept["attributes"])
+    def _rebuild(self, state: State, **arguments: Any) -> None:
+        keys, device = arguments.pop("keys", None), arguments.pop("device", None)
+        Average.__init__(self, **arguments)
+        self.load_state_dict({"kind": self._kind, **state})
+        if self._accumulator is not None:
+            (kind, *_), slots, _ = self._accumulator.layout
+            self._settle(Layout(Structure(kind, *keys), slots, device_named(device)))
+            self._settled = False
