@@ -79,7 +79,7 @@ def test_a_snapshot_is_saved_and_copied(run):
     run.advance(optimizer, range(3, 5))
     fresh = run.new()
     loaded = fresh._snapshot()
-    loaded.prepare(snapshot.state())()
+    loaded._prepare(snapshot._state())()
     for owner, copied in ((fresh, loaded), pickle.loads(pickle.dumps((optimizer, snapshot)))):
         copied.restore()
         assert_same_state(owner, before)

@@ -6,17 +6,20 @@ from typing import Any
 import numpy as np
 
 from fastslope._core.devices import Array, Device
-from fastslope._core.state import Commit, saved_array
+from fastslope._core.state import Commit, Saveable, saved_array
 from fastslope._fused.layout import ITEMSIZE, Layout, address_of, aligned_zeros, working
 
 # Rows are padded to this many elements, which keeps each aligned in any dtype.
 ROW_MULTIPLE = 32
 
 
-class Buffer:
+class Buffer(Saveable):
     """Zeros in the shape and memory order of each slot. With `rows`, that many copies of each."""
 
-    def __init__(self, layout: Layout, dtypes: Sequence[str], rows: int | None = None) -> None:
+    def __init__(
+        self, name: str, layout: Layout, dtypes: Sequence[str], rows: int | None = None
+    ) -> None:
+        self.name = name
         self.layout, self.device, self.dtypes, self.rows = layout, layout.device, dtypes, rows
         pitches = [slot.size + -slot.size % ROW_MULTIPLE for slot in layout.slots]
         sizes = [(rows or 1) * p * ITEMSIZE[d] for p, d in zip(pitches, dtypes, strict=True)]
@@ -31,36 +34,37 @@ class Buffer:
             start += size
 
     def twin(self) -> "Buffer":
-        return Buffer(self.layout, self.dtypes, self.rows)
+        return Buffer(self.name, self.layout, self.dtypes, self.rows)
 
-    def saved(self) -> list[np.ndarray]:
+    def _state(self) -> Any:
         return saved(self.device, self.bits, self.dtypes)
 
-    def loading(self, name: str, arrays: Any) -> Commit:
-        return loading(name, self.device, self.bits, self.dtypes, arrays)
+    def _prepare(self, state: Any) -> Commit:
+        return loading(self.name, self.device, self.bits, self.dtypes, state)
 
 
-class Counters:
+class Counters(Saveable):
     """A few whole numbers for each array. On the device, so that a captured step advances them."""
 
-    def __init__(self, layout: Layout, count: int) -> None:
+    def __init__(self, name: str, layout: Layout, count: int) -> None:
+        self.name = name
         self.layout, self.device, arrays = layout, layout.device, len(layout.slots)
         self.memory = self.device.xp.zeros((arrays, count), np.float64)
         self.addresses = [address_of(self.memory) + 8 * count * index for index in range(arrays)]
 
     def twin(self) -> "Counters":
-        return Counters(self.layout, self.memory.shape[1])
+        return Counters(self.name, self.layout, self.memory.shape[1])
 
     def first(self, index: int) -> float:
         return float(self.device.to_host(self.memory[0])[index])
 
-    def saved(self) -> np.ndarray:
+    def _state(self) -> Any:
         return self.device.to_host(self.memory).astype(np.int64)
 
-    def loading(self, name: str, counts: Any) -> Commit:
-        saved_array(name, counts, self.memory.shape, np.int64)
+    def _prepare(self, state: Any) -> Commit:
+        counts = saved_array(self.name, state, self.memory.shape, np.int64)
         if counts.min() < 0 or counts.max() > 2**52:
-            raise ValueError(f"state's {name} must be from 0 to 2**52")
+            raise ValueError(f"state's {self.name} must be from 0 to 2**52")
 
         def commit() -> None:
             with self.device.active():

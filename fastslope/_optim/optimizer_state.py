@@ -84,8 +84,8 @@ class OptimizerState(Stateful):
         with self._device.active(self._source):
             self._settings = self._device.xp.zeros(FIRST_OPTION + len(self._rule.settings(options)))
             self._squares = self._device.xp.zeros(2)
-            self._counters = Counters(layout, pipeline.COUNTERS)
-            self._reports = Counters(layout, pipeline.REPORTS)
+            self._counters = Counters("counts", layout, pipeline.COUNTERS)
+            self._reports = Counters("reports", layout, pipeline.REPORTS)
         self._applied = self._reports.memory[0, pipeline.APPLIED, ...]
         self._as_result = self._device.backend("_fused.update").as_result
         self._rate = Rate(self._device, self._settings)
@@ -106,7 +106,7 @@ class OptimizerState(Stateful):
                 in_use = self._buffer_dtypes(options)
                 for name, dtypes in in_use.items():
                     if name not in self._buffers:
-                        self._buffers[name] = Buffer(self._weights.layout, dtypes)
+                        self._buffers[name] = Buffer(name, self._weights.layout, dtypes)
                 self._forms[form] = list(in_use), {}
             self._settings[FIRST_OPTION:] = self._device.xp.asarray(self._rule.settings(options))
         self._in_use, self._runners = self._forms[form]
@@ -136,7 +136,7 @@ class OptimizerState(Stateful):
 
     def _new_part(self, name: str) -> Part:
         if name in self._rule.moments:
-            return Buffer(self._weights.layout, self._moment_dtypes())
+            return Buffer(name, self._weights.layout, self._moment_dtypes())
         return self._parts()[name].twin()
 
     @property
@@ -163,8 +163,8 @@ class OptimizerState(Stateful):
             "lr": self._rate.get(),
             "options": {n: list(v) if type(v) is tuple else v for n, v in self._options.items()},
             "state_dtype": self._state_dtype,
-            "counts": self._counters.saved(),  # for each array, steps and updates
-            "moments": {name: self._buffers[name].saved() for name in self._in_use},
+            "counts": self._counters._state(),  # for each array, steps and updates
+            "moments": {name: self._buffers[name]._state() for name in self._in_use},
         }
 
     def _prepare(self, state: Mapping[str, Any]) -> Commit:
@@ -196,7 +196,7 @@ class OptimizerState(Stateful):
         if moments.keys() != in_use.keys():
             raise ValueError(f"state has the moments {list(moments)}, not {list(in_use)}")
         with self._device.active(self._source):
-            buffers = {n: self._buffers.get(n) or Buffer(layout, d) for n, d in in_use.items()}
+            buffers = {n: self._buffers.get(n) or Buffer(n, layout, d) for n, d in in_use.items()}
 
         def adopt() -> None:
             with self._device.active(self._source):
@@ -208,8 +208,8 @@ class OptimizerState(Stateful):
                 self._rate.set(lr, self._source)
 
         return together(
-            self._counters.loading("counts", state["counts"]),
-            *(buffer.loading(name, moments[name]) for name, buffer in buffers.items()),
+            self._counters._prepare(state["counts"]),
+            *(buffer._prepare(moments[name]) for name, buffer in buffers.items()),
             adopt,
         )
 

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from fastslope._core import checks
-from fastslope._core.state import Commit, State, together
+from fastslope._core.state import Commit, Saveable, State, together
 from fastslope._fused.buffers import Buffer
 from fastslope._fused.weights import announce_writes
 from fastslope._optim.optimizer_state import OptimizerState
 
 
-class Snapshot:
+class Snapshot(Saveable):
     """Holds the weights, moments, counts and fused average, but no rate or other option.
 
     `capture` and `restore` never wait for the device, and allocate only if new options have
@@ -21,7 +21,7 @@ class Snapshot:
         layout = optimizer._weights.layout
         self._optimizer, self._captured, self._ready = optimizer, False, False
         with layout.device.active(optimizer._source):
-            self._weights = Buffer(layout, [slot.dtype for slot in layout.slots])
+            self._weights = Buffer("weights", layout, [slot.dtype for slot in layout.slots])
             self._parts = {name: part.twin() for name, part in optimizer._parts().items()}
 
     @property
@@ -60,20 +60,26 @@ class Snapshot:
             optimizer._ready = self._ready
             announce_writes(weights.tensors)
 
-    def state(self) -> State:
+    def is_finite(self) -> bool:
+        """Whether the optimizer's live weights are. On a GPU this waits."""
+        optimizer, weights = self._optimizer, self._optimizer._weights
+        with optimizer._lock, optimizer._device.active(optimizer._source):
+            weights.refresh()
+            return all(optimizer._device.xp.isfinite(view).all() for view in weights.views)
+
+    def _state(self) -> State:
         """Host copies of what was captured."""
         if not self._captured:
             return {"captured": False}
-        parts = {name: part.saved() for name, part in self._parts.items()}
+        parts = {name: part._state() for name, part in self._parts.items()}
         return {
             "captured": True,
             "ready": self._ready,
-            "weights": self._weights.saved(),
+            "weights": self._weights._state(),
             "parts": parts,
         }
 
-    def prepare(self, state: Mapping[str, Any]) -> Commit:
-        """Checks a `state()`, and returns the action that adopts it."""
+    def _prepare(self, state: Mapping[str, Any]) -> Commit:
         if not checks.flag("captured", state["captured"]):
             return lambda: setattr(self, "_captured", False)
         ready, optimizer = checks.flag("ready", state["ready"]), self._optimizer
@@ -89,13 +95,13 @@ class Snapshot:
             self._mark_captured(ready)
 
         return together(
-            self._weights.loading("weights", state["weights"]),
-            *(part.loading(name, state["parts"][name]) for name, part in parts.items()),
+            self._weights._prepare(state["weights"]),
+            *(part._prepare(state["parts"][name]) for name, part in parts.items()),
             adopt,
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Snapshot, (self._optimizer,), self.state()
+        return Snapshot, (self._optimizer,), self._state()
 
     def __setstate__(self, state: State) -> None:
-        self.prepare(state)()
+        self._prepare(state)()

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from fastslope._control.autopilot.plain import from_plain, to_plain
 from fastslope._control.autopilot.record import Record
-from fastslope._core import checks, interop
+from fastslope._core import checks
 from fastslope._core.state import Commit, State
 
 _ORIGIN = 0  # the slot that begins with the starting weights
@@ -20,9 +20,11 @@ class Snapshot(Protocol):
 
     def restore(self) -> None: ...
 
-    def state(self) -> State: ...
+    def is_finite(self) -> bool: ...
 
-    def prepare(self, state: Mapping[str, Any]) -> Commit: ...
+    def _state(self) -> State: ...
+
+    def _prepare(self, state: Mapping[str, Any]) -> Commit: ...
 
 
 class CallbackSnapshot:
@@ -42,10 +44,14 @@ class CallbackSnapshot:
     def restore(self) -> None:
         self._restore(copy.deepcopy(self._saved))
 
-    def state(self) -> State:
+    def is_finite(self) -> bool:
+        """Another trainer's weights cannot be seen."""
+        return True
+
+    def _state(self) -> State:
         return {"saved": to_plain(self._saved)}
 
-    def prepare(self, state: Mapping[str, Any]) -> Commit:
+    def _prepare(self, state: Mapping[str, Any]) -> Commit:
         saved = from_plain(state["saved"])
         return lambda: setattr(self, "_saved", saved)
 
@@ -70,7 +76,6 @@ class Snapshots:
                 "without a fastslope optimizer, Autopilot needs save= and restore= callbacks; "
                 "for a torch module, fastslope.torch.Autopilot supplies them"
             )
-        self._optimizer = optimizer
         self._slots: tuple[list[Snapshot], ...] = ([], [])
         for slot in self._slots:
             if hasattr(optimizer, "_snapshot"):
@@ -101,7 +106,7 @@ class Snapshots:
             self.trust()
         elif not (self.pinned and self.advanced):
             self.propose()
-        elif not rising and _has_finite_weights(self._optimizer):
+        elif not rising and all(part.is_finite() for part in self._slots[0]):
             self.propose()
             self.trust()
             self.doubtful = True
@@ -130,7 +135,7 @@ class Snapshots:
         """A slot that will be overwritten before it is read is left out."""
         needed = _needed(self.pinned, self.pending, self.good)
         slots = [
-            [part.state() for part in slot] if index in needed else None
+            [part._state() for part in slot] if index in needed else None
             for index, slot in enumerate(self._slots)
         ]
         return {**{name: getattr(self, name) for name in _FLAGS}, "good": self.good, "slots": slots}
@@ -143,7 +148,7 @@ class Snapshots:
             parts, saved = self._slots[index], state["slots"][index]
             if len(saved) != len(parts):
                 raise ValueError("state and this object differ in having save= and restore=")
-            commits += [part.prepare(item) for part, item in zip(parts, saved, strict=True)]
+            commits += [part._prepare(item) for part, item in zip(parts, saved, strict=True)]
 
         def commit() -> None:
             for adopt in commits:
@@ -151,19 +156,6 @@ class Snapshots:
             vars(self).update(flags, good=good)
 
         return commit
-
-
-def _has_finite_weights(optimizer: Any) -> bool:
-    """The last update is in no loss yet. Another trainer's weights cannot be seen."""
-    weights = optimizer.weights if hasattr(optimizer, "_snapshot") else []
-    if not isinstance(weights, list | tuple):
-        weights = list(weights.values()) if isinstance(weights, Mapping) else [weights]
-    for given in weights:
-        array, device = interop.view("weights", given)  # type: ignore[misc]
-        with device.active(given):
-            if not device.xp.isfinite(array).all():
-                return False
-    return True
 
 
 def _needed(pinned: bool, pending: bool, good: int) -> set[int]:

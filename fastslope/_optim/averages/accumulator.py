@@ -9,7 +9,7 @@ import numpy as np
 from fastslope._core import checks
 from fastslope._core.devices import CPU, Array
 from fastslope._core.interop import is_tensor
-from fastslope._core.state import Commit, State, together
+from fastslope._core.state import Commit, Saveable, State, together
 from fastslope._fused.buffers import Buffer, Counters, Part
 from fastslope._fused.layout import ITEMSIZE, Layout, Slot, Structure, address_of, as_bits, working
 from fastslope._fused.runner import Runner
@@ -26,16 +26,17 @@ class Weighting(NamedTuple):
     corrected: bool = True
 
 
-class Accumulator:
+class Accumulator(Saveable):
     def __init__(self, layout: Layout, window: int | None, weighting: Weighting) -> None:
         self.layout, self._window = layout, window
         reals = [working(slot.dtype) for slot in layout.slots]
         with layout.device.active():
-            self.counters = Counters(layout, 1)
+            self.counters = Counters("updates", layout, 1)
             self._settings = layout.device.xp.zeros(len(weighting))
-            buffers = {"snapshots" if window else "recent": Buffer(layout, reals, window)}
+            name = "snapshots" if window else "recent"
+            buffers = {name: Buffer(name, layout, reals, window)}
             if window or "float32" in reals:
-                buffers["earlier"] = Buffer(layout, ["float64"] * len(reals))
+                buffers["earlier"] = Buffer("earlier", layout, ["float64"] * len(reals))
         self.follow(weighting)
         self._buffers = buffers
         # With a window, `earlier` is only room to compute the value in.
@@ -95,15 +96,15 @@ class Accumulator:
         for snapshot in range(1, count + 1) if self._window else [1]:
             self._reader.run(out, float(snapshot))
 
-    def saved(self) -> State:
-        return self.layout.described() | {name: part.saved() for name, part in self.parts.items()}
+    def _state(self) -> State:
+        return self.layout.described() | {name: part._state() for name, part in self.parts.items()}
 
-    def loading(self, state: Mapping[str, Any] | None) -> Commit:
+    def _prepare(self, state: Mapping[str, Any] | None) -> Commit:
         """None is the state of an average that has seen nothing."""
         if state is None:
             return self._clear
         self.layout.require(state)
-        return together(*(part.loading(name, state[name]) for name, part in self.parts.items()))
+        return together(*(part._prepare(state[name]) for name, part in self.parts.items()))
 
     def _clear(self) -> None:
         with self.layout.device.active():

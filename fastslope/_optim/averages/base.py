@@ -124,7 +124,7 @@ class Average(Stateful):
         if new is None or new.layout != layout:
             new = Accumulator(layout, self._window, self._weighting())
             if old is not None:
-                new.loading(old.saved())()
+                new._prepare(old._state())()
         self._accumulator, self._settled = new, True
         return new
 
@@ -133,7 +133,7 @@ class Average(Stateful):
 
     def _state(self) -> State:
         with self._lock:
-            arrays = None if self._accumulator is None else self._accumulator.saved()
+            arrays = None if self._accumulator is None else self._accumulator._state()
             return {"options": dict(self._options), "arrays": arrays}
 
     def _prepare(self, state: Mapping[str, Any]) -> Commit:
@@ -142,7 +142,7 @@ class Average(Stateful):
         accumulator = self._accumulator if self._settled else None
         if accumulator is None and arrays is not None:
             accumulator = Accumulator(saved_layout(arrays), self._window, self._weighting())
-        load = None if accumulator is None else accumulator.loading(arrays)
+        load = None if accumulator is None else accumulator._prepare(arrays)
 
         def commit() -> None:
             with self._lock:
