@@ -4,10 +4,13 @@ Each step takes an object's pickled attributes, and returns its arguments, its s
 attributes that were the user's. Private objects arrive as `Remnant`s.
 """
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+
+from fastslope.migrations._unpickler import Remnant
 
 Attributes = dict[str, Any]
 Parts = tuple[Attributes, Attributes, Attributes]
@@ -68,6 +71,124 @@ def _average(old: Attributes) -> Parts:
     return arguments, {"format": 1, **old["state"]}, old["attributes"]
 
 
+def _plain(value: Any) -> Any:
+    """What a `save=` callback returned, with the tags of format 1."""
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if type(value) is dict:
+        return ["dict", [[_plain(key), _plain(item)] for key, item in value.items()]]
+    if type(value) in (list, tuple):
+        return [type(value).__name__, list(map(_plain, value))]
+    if not isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+        return ["object", value]
+    if str(value.dtype) == "torch.bfloat16":
+        return ["bfloat16", value.float().numpy(force=True)]
+    return ["tensor", value.numpy(force=True)]
+
+
+def _snapshots(snapshots: Any) -> Attributes:
+    def saved(part: Any) -> Attributes:
+        return {"saved": _plain(part["_saved"])} if "_saved" in part.state else part.state
+
+    flags = {n: snapshots[n] for n in ("pinned", "pending", "advanced", "doubtful", "good")}
+    return {**flags, "slots": [list(map(saved, slot)) for slot in snapshots["_slots"]]}
+
+
+def _autopilot(old: Attributes) -> Parts:
+    ours = _take(old, "ranks decider waiting given calm room bar")
+    decider, calm = ours["decider"].state, ours["calm"]  # `calm` losses were not yet passed on
+    stages, watch, record = (decider[f"_{name}"] for name in ("stages", "watch", "record"))
+    watch = {**watch.state, "_calm": watch["_calm"] + calm, "_left": watch["_left"] - len(calm)}
+    record = {**record.state, "block": record["block"] + calm}
+    marks = "first jolt peak early best count from_start"
+    counts = "validations began failures mishaps restarts hunches verdict_block"
+    state = {
+        **_take(decider, f"{counts} best_validation abandoned"),
+        "steps": decider["_steps"] + len(calm),
+        "lr": None,  # it is the optimizer's, which may not have been rebuilt yet
+        "done": decider["done"],
+        "events": list(map(_event, decider["events"])),
+        "schedule": {
+            **stages["options"],
+            "drops": stages["drops"],
+            "floor": stages["floor"],
+            "test": stages["test"]["_schedule"],
+        },
+        "detector": _detector(watch)[1],
+        "record": {name: record[name] for name in marks.split()}
+        | {n: np.array(record[n], float) for n in ("block", "earlier", "levels", "spreads")},
+        "snapshots": _snapshots(decider["_snapshots"]),
+        "waiting": np.array(ours["waiting"]["_on_host"], float),
+    }
+    optimizer, save, restore = ours["given"]
+    if isinstance(optimizer, Remnant):  # the rates of a torch optimizer
+        optimizer = optimizer["optimizer"]
+    arguments = {"optimizer": optimizer, "save": save, "restore": restore}
+    return (
+        {**arguments, "all_reduce": _all_reduce(ours["ranks"])},
+        _stamped("Autopilot", state),
+        old,
+    )
+
+
+def _event(event: Any) -> Attributes:
+    trend = "n nonfinite slope intercept sigma stderr p_decreasing p_increasing"
+    fields = {name: getattr(event, name) for name in ("kind", "step", "lr", "reason")}
+    return {**fields, "trend": {name: getattr(event.trend, name) for name in trend.split()}}
+
+
+def _torch_autopilot(old: Attributes) -> Parts:
+    training, rates = old.pop("_training").state, old["_given"][0]
+    parameters = old["_decider"]["_snapshots"]["_slots"][0][0]["_saved"]["parameters"]
+    arguments, state, old = _autopilot(old)
+    arguments |= _take(training, "module save restore") | {"schedulers": rates["schedulers"]}
+    state |= {
+        "kind": "torch.Autopilot",
+        "shapes": {name: list(parameter.shape) for name, parameter in parameters.items()},
+        "has_callbacks": arguments["save"] is not None,
+    }
+    return arguments, state, old
+
+
+def _with_lists(state: Attributes) -> Attributes:
+    return {name: v.tolist() if isinstance(v, np.ndarray) else v for name, v in state.items()}
+
+
+def _scheduler_state(scheduler: Any) -> Attributes:
+    """An inner scheduler has been rebuilt by now, so its state is of today's format."""
+    return _with_lists(scheduler.state_dict())
+
+
+def _torch_scheduler(old: Attributes) -> Parts:
+    rates, floors, core = _take(old, "rates floors core").values()
+    arguments = {
+        "optimizer": old.pop("optimizer"),
+        "patience": core.patience,
+        "schedulers": rates["schedulers"],
+        "all_reduce": core._arguments()["all_reduce"],
+    }
+    state = {"scheduler": _scheduler_state(core), "floors": floors}
+    state["last_epoch"] = old.pop("last_epoch")
+    return arguments, _stamped("torch.PlateauScheduler", state), old
+
+
+def _callback(old: Attributes) -> Parts:
+    schedule = old.pop("_schedule")
+    arguments = {"monitor": schedule["monitor"], **schedule["_options"]}
+    state = {
+        "scheduler": _scheduler_state(schedule["scheduler"]),
+        "events": list(map(_event, schedule["events"])),
+        "steps": schedule["steps"],
+        "nonfinite": schedule["_nonfinite"],
+    }
+    if "_file" in old:  # Keras's
+        arguments["state_file"] = old["_file"]
+        state["iterations"] = schedule.state.get("iterations", 0)
+    ours = "losses global_step arguments trainer loss file started means sums"
+    users = {name: v for name, v in old.items() if name.removeprefix("_") not in ours.split()}
+    return arguments, _stamped(type(schedule).__name__, state), users
+
+
 # By the public name of a class or of its base.
 FROM_FORMAT_1: dict[str, Callable[[Attributes], Parts]] = {
     "RunningTrend": _stream,
@@ -78,4 +199,10 @@ FROM_FORMAT_1: dict[str, Callable[[Attributes], Parts]] = {
     "EMA": _average,
     "Polyak": _average,
     "SWA": _average,
+    "Autopilot": _autopilot,
+    "torch.Autopilot": _torch_autopilot,
+    "torch.PlateauScheduler": _torch_scheduler,
+    "keras.PlateauCallback": _callback,
+    "lightning.PlateauCallback": _callback,
+    "transformers.PlateauCallback": _callback,
 }
