@@ -15,7 +15,7 @@ from tests.saved import callbacks, freeze
 
 FIXTURES = Path(__file__).parent / "fixtures"
 PUBLIC = {"fastslope"} | {f"fastslope.{name}" for name in ("torch", "logs", *freeze.FRAMEWORKS)}
-WAITING = {"core.Pilots", "torch.Pilots", "torch.Scheduler", *freeze.FRAMEWORKS}
+WAITING = {"core.Pilots", "torch.Pilots", "torch.Scheduler", "logs", *freeze.FRAMEWORKS}
 
 
 def wait_for(name):
@@ -135,6 +135,7 @@ def test_a_frozen_checkpoint_resumes_in_its_framework(frozen, framework):
 
 def test_frozen_results_open(frozen):
     pytest.importorskip("polars")
+    wait_for("logs")
     old, new = unpickled(frozen / "results.pickle"), freeze.results()
     for fit, rolling, report in (old, pickle.loads(public_pickle(old))):
         assert_close([fit.n, fit.slope, fit.stderr], [new[0].n, new[0].slope, new[0].stderr])

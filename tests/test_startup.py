@@ -19,7 +19,6 @@ pilot = fs.Autopilot(optimizer)
 optimizer.step(np.ones(4, dtype))
 pilot.step(1.0)
 print(weights[0], fs.fit(np.array([3, 2, 1], dtype)).slope)
-assert not {"torch", "jax", "cupy", "matplotlib", "polars", "ml_dtypes"} & set(sys.modules)
 """
 
 

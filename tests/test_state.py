@@ -1,6 +1,9 @@
 """What holds for every stateful class, and for the files that they are saved in."""
 
 import copy
+import functools
+import io
+import itertools
 import json
 import pickle
 import signal
@@ -14,6 +17,7 @@ import pytest
 
 import fastslope as fs
 from fastslope._core.state import Stateful
+from tests.interrupts import interrupted_at
 
 VERSION_1 = Path(__file__).parent / "fixtures" / "version1.state"
 
@@ -185,6 +189,61 @@ def test_load_is_all_or_nothing(trained, tmp_path, second, cause):
     with pytest.raises(ValueError, match=cause):
         fs.load(tmp_path / "run", total=total, **second)
     assert total.trend().n == 0
+
+
+def test_an_array_that_declares_more_than_it_holds_is_refused(tmp_path):
+    header = io.BytesIO()
+    absurd = {"descr": "<f8", "fortran_order": False, "shape": (10**7, 10**7)}
+    np.lib.format.write_array_header_1_0(header, absurd)
+    with zipfile.ZipFile(tmp_path / "run", "w") as archive:
+        archive.writestr("fastslope.json", json.dumps({"format": 1, "objects": {"$array": 0}}))
+        archive.writestr("0.npy", header.getvalue())
+    with pytest.raises(ValueError, match=r"0.npy declares float64 of shape \(10000000, 10000000\)"):
+        fs.load(tmp_path / "run", total=fs.RunningTrend())
+
+
+def test_an_interrupted_load_is_all_or_nothing(trained, tmp_path):
+    def some(objects):
+        return {name: objects[name] for name in ("window", "adamw", "pilot", "ema")}
+
+    fs.save(tmp_path / "run", **some(trained))
+    outcomes, seen = [pickle.dumps(states(some(o))) for o in (make_all(), trained)], set()
+    for line in itertools.count(0, 37):
+        objects = some(make_all())
+        if not interrupted_at(line, functools.partial(fs.load, tmp_path / "run", **objects)):
+            break
+        loaded = objects["ema"].updates > 0
+        np.testing.assert_equal(states(objects), pickle.loads(outcomes[loaded]))
+        seen.add(loaded)
+    assert seen == {False, True}
+
+
+@pytest.mark.parametrize("name", make_all())
+def test_what_is_saved_after_an_interrupted_step_loads(name):
+    """The steps are those around which blocks fill, windows grow and tests fall due."""
+    objects, loader, step = {name: make_all()[name]}, make_all()[name], 0
+    for later in (7, 31, 63, 64, 94, 127, 255, 256):
+        before, step = advance(objects, step, later)[name].state_dict(), later
+        for line in itertools.count():
+            objects[name].load_state_dict(before)
+            if not interrupted_at(line, functools.partial(advance, objects, step, step + 1)):
+                break
+            loader.load_state_dict(saved := objects[name].state_dict())
+            np.testing.assert_equal(loader.state_dict(), saved)
+        objects[name].load_state_dict(before)
+
+
+def test_a_users_attributes_are_copied_with_a_subclass():
+    class Named(fs.RunningTrend):
+        def __init__(self, name):
+            super().__init__(window=5)
+            self._name = name
+
+    original = Named("loss")
+    original.extend([3, 2, 1])
+    for twin in (copy.copy(original), copy.deepcopy(original)):
+        twin.push(0)
+        assert (type(twin), twin._name, twin.trend().n, original.trend().n) == (Named, "loss", 4, 3)
 
 
 KILLED_WHILE_WRITING = """
