@@ -6,6 +6,9 @@ from typing import Any
 
 import numba
 import numpy as np
+from numba.core import cgutils
+from numba.core.compiler_lock import global_compiler_lock
+from numba.extending import intrinsic
 
 from fastslope._compile.jit import kernel
 
@@ -36,3 +39,55 @@ def on_values(*, nogil: bool = False, layout: str = "C") -> Callable[[Any], Any]
         return call
 
     return decorate
+
+
+class Entry:
+    """A kernel of scalars that is compiled, or loaded, on first use. It cannot allocate.
+
+    Python calls `call`, which skips Numba's dispatch. Compiled code gives `address` to
+    `call_kernel`.
+    """
+
+    __slots__ = ("_build", "_dispatcher", "_function", "_signature", "_variant", "call")
+
+    def __init__(self, function: Any, signature: Any, variant: str = "") -> None:
+        self._function, self._signature, self._variant = function, signature, variant
+        self._build: Any = None
+        self.call: Callable[..., Any] = self._first_call
+
+    def _compiled(self) -> Any:
+        with global_compiler_lock:
+            if self._build is None:
+                self._dispatcher = dispatcher = kernel(self._function, self._variant, _nrt=False)
+                direct = dispatcher.compile(self._signature)
+                dispatcher.disable_compile()
+                self.call = dispatcher if numba.config.BOUNDSCHECK else direct
+                self._build = dispatcher.overloads[self._signature.args]
+        return self._build
+
+    def _first_call(self, *arguments: Any) -> Any:
+        self._compiled()
+        return self.call(*arguments)
+
+    @property
+    def address(self) -> int:
+        build = self._build or self._compiled()
+        return build.library.get_pointer_to_function(build.fndesc.llvm_func_name)
+
+
+@intrinsic
+def call_kernel(typing: Any, address: Any, result: Any, arguments: Any) -> Any:
+    """`call_kernel(entry.address, np.float64, (a, b))`, with exactly the entry's types."""
+    returns, kinds = result.instance_type, tuple(map(numba.types.unliteral, arguments))
+
+    def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        convention = context.call_conv
+        kind = convention.get_function_type(returns, kinds)
+        function = builder.inttoptr(given[0], kind.as_pointer())
+        values = cgutils.unpack_tuple(builder, given[2])
+        status, value = convention.call_function(builder, function, returns, kinds, values)
+        with builder.if_then(status.is_error, likely=False):
+            convention.return_status_propagate(builder, status)
+        return value
+
+    return returns(numba.types.intp, result, arguments), generate

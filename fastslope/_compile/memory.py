@@ -19,6 +19,16 @@ def pointer(typing: Any, address: Any, kind: Any) -> Any:
 
 
 @intrinsic
+def record(typing: Any, address: Any, layout: Any) -> Any:
+    """`record(address, LAYOUT).count += 1` changes a field of the structured dtype there."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(layout.dtype))
+
+    return layout.dtype(types.int64, layout), generate
+
+
+@intrinsic
 def word(typing: Any, address: Any, index: Any) -> Any:
     """The `index`th int64 from an address."""
 
