@@ -1,8 +1,5 @@
 """The longest suffix that does not confidently fall.
 
-Positions t count backwards from the end, so a fall is a positive covariance C of t and y. A suffix
-of n values falls when C² (n - 2 + z²) >= z² Stt Syy, which needs no root and cancels nothing.
-
 Suffixes grow a block at a time, in vectorised sums. A block is looked into only if a bound cannot
 show that every suffix ending in it falls, and only if no longer suffix has settled the matter.
 """
@@ -15,24 +12,12 @@ import numpy as np
 from fastslope._compile.jit import inlined, jitable
 from fastslope._stats.cpu.compact import compact
 from fastslope._stats.cpu.summarise import HUGE, LARGEST, accumulate, is_kept
+from fastslope._stats.suffix import Suffix, falls_throughout, stalls
 from fastslope.ops import fma, isfinite
 
 NARROW, LARGEST_BLOCK = 48, 1024
 DOUBTS = 256  # blocks that may wait to be looked into
 _RAMP = np.arange(float(LARGEST_BLOCK))  # loading an index costs less than converting it
-
-
-class Suffix(NamedTuple):
-    """Sums of t and of d = (y - pivot) * scale, over the usable among the last `length` values."""
-
-    length: float
-    n: float
-    t: float
-    tt: float
-    d: float
-    td: float
-    dd: float
-    scale: float
 
 
 class Terms(NamedTuple):
@@ -93,9 +78,9 @@ def _advance(
 ) -> tuple[Suffix, int, int]:
     """Adds a block, which ends a stall that outdoes all doubts, or is a doubt, or is ruled out."""
     longer, comparable = _add_block(block, suffix, terms, kept)
-    if _stalls(longer, terms.z2):
+    if stalls(longer, terms.z2):
         return longer, int(longer.length), 0
-    if comparable and _falls_throughout(suffix, longer, terms):
+    if comparable and falls_throughout(suffix, longer, terms.trimmed, terms.z2):
         return longer, best, waiting
     doubt = doubts[np.uintp(waiting * DOUBT) :]
     for field in range(len(suffix)):
@@ -193,41 +178,6 @@ def _walk(block: np.ndarray, suffix: Suffix, terms: Terms) -> tuple[Suffix, int]
             n, st, stt, sd, std, sdd = n + 1, st + t, stt + t * t, sd + d, std + t * d, sdd + d * d
         length += 1
         suffix = Suffix(length, n, st, stt, sd, std, sdd, scale)
-        if _stalls(suffix, terms.z2):
+        if stalls(suffix, terms.z2):
             best = length
     return suffix, int(best)
-
-
-@inlined
-def _centred(s: Suffix) -> tuple[float, float, float]:
-    """n times each of C, Stt and Syy."""
-    return s.n * s.td - s.t * s.d, s.n * s.tt - s.t * s.t, s.n * s.dd - s.d * s.d
-
-
-@inlined
-def _stalls(suffix: Suffix, z2: float) -> bool:
-    c, stt, syy = _centred(suffix)
-    falls = (c > 0) & (c * c * (suffix.n - 2 + z2) >= z2 * stt * syy)
-    return (suffix.n >= 3) & (not falls)
-
-
-@inlined
-def _falls_throughout(shorter: Suffix, longer: Suffix, terms: Terms) -> bool:
-    """Whether every suffix between these two falls, by a lower bound on its C.
-
-    New values add sum (t - mean t)(d - mean d) to C. Each t - mean t is within `width` of `reach`,
-    and by Cauchy-Schwarz the terms d - mean d sum, in absolute value, to at most `size`.
-    """
-    if shorter.n < 3:
-        return False
-    added, per_value = longer.n - shorter.n, 1 / shorter.n
-    mean = shorter.d * per_value
-    total = longer.d - shorter.d - added * mean
-    squares = longer.dd - shorter.dd - mean * (2 * total + added * mean)
-    size = math.sqrt(added * (squares + 1e-12 * longer.dd))
-    reach = (longer.n if terms.trimmed else longer.length) - shorter.t * per_value
-    width = longer.length - shorter.length + added * per_value * reach
-    least = _centred(shorter)[0] * per_value - reach * (size - total) / 2 - width * size
-    _, stt, syy = _centred(longer)
-    least *= longer.n
-    return least > 0 and least * least * (shorter.n - 2 + terms.z2) >= terms.z2 * stt * syy
