@@ -4,11 +4,11 @@ from fastslope._compile.trace import Symbol
 
 
 class Cell(Symbol):
-    """A float64 in device memory, at `index` within an operand."""
+    """A number in device memory, at `index` within an operand. It reads as a float64."""
 
-    def __init__(self, operand: str, index: int) -> None:
-        super().__init__(f"{operand}[{index}]")
-        self.operand = operand
+    def __init__(self, operand: str, index: int, dtype: str = "float64") -> None:
+        self.operand, self.dtype, self.place = operand, dtype, f"{operand}[{index}]"
+        super().__init__(self.place if dtype == "float64" else f"float64({self.place})")
 
 
 class Setting(Cell):

@@ -70,17 +70,21 @@ class Plan:
         noise: Sequence[Symbol] = (),
     ) -> None:
         self.scalars: list[Statement] = []
-        self.cells: dict[str, None] = {}  # the operands that scalars read, as an ordered set
+        self.cells: dict[str, str] = {}  # the operands that scalars read, and their dtypes
         self._named: dict[int, tuple[Symbol, str]] = {}
         self.loops = [self._loop(sweep) for sweep in sweeps if sweep.when is not False]
-        self.counts = [(self._text(cell), self._scalar(trace.real(new))) for cell, new in counts]
+        self.counts = [(self._cell(cell), self._scalar(trace.real(new))) for cell, new in counts]
         rounds = any(loop.rounded for loop in self.loops)
         self.noise = [self._scalar(symbol) for symbol in noise] if rounds else []
         self.sums = any(loop.squares for loop in self.loops)
 
+    def _cell(self, cell: Cell) -> str:
+        self.cells[cell.operand] = cell.dtype
+        return cell.place
+
     def _text(self, symbol: Symbol) -> str:
         if isinstance(symbol, Cell):
-            self.cells[symbol.operand] = None
+            self._cell(symbol)
         return symbol.template.format(*map(self._scalar, symbol.arguments))
 
     def _scalar(self, symbol: Symbol) -> str:

@@ -38,7 +38,7 @@ def source(plan: Plan, columns: Sequence[str]) -> str:
     """A chunk is the address of an array's row in the table, a range, and whether to count."""
     lines = ["row, start, stop = word(chunk, 0), word(chunk, 1), word(chunk, 2)"]
     lines += [f"{name}_at = word(row, {index})" for index, name in enumerate(columns)]
-    lines += [f"{name} = pointer({name}_at, float64)" for name in plan.cells]
+    lines += [f"{name} = pointer({name}_at, {dtype})" for name, dtype in plan.cells.items()]
     lines += [f"{name} = {text}" for name, text, _ in plan.scalars]
     for loop in plan.loops:
         lines += [f"if {loop.when}:", *(f"    {line}" for line in _loop(loop, plan.noise))]

@@ -24,7 +24,7 @@ def source(plan: Plan, columns: Sequence[str], inputs: int) -> str:
         "                    u32* ticket, u32 blocks) {",
         *(f"const i64 {name}_at = row[{i}];" for i, name in enumerate(columns[:fixed])),
         *(f"const i64 {name}_at = given[{i}];" for i, name in enumerate(columns[fixed:])),
-        *(f"double* {name} = (double*){name}_at;" for name in plan.cells),
+        *(f"auto {name} = ({dtype}*){name}_at;" for name, dtype in plan.cells.items()),
         *(f"const auto {name} = {text};" for name, text, _ in plan.scalars),
         *(f"loop{n}.{line};" for n, loop in enumerate(plan.loops) for line in _fill(loop, plan)),
     ]
