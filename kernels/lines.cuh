@@ -51,4 +51,7 @@ DEVICE void write_trend(i64* counts, double* fields, i64 width, i64 at, Line lin
     for (int field = 0; field < 4; field++) fields[field * width + at] = fit[field];
     fields[4 * width + at] = tails[0];
     fields[5 * width + at] = tails[1];
+    const auto middle = centroid(line, origin);
+    fields[6 * width + at] = middle[0];
+    fields[7 * width + at] = middle[1];
 }

@@ -1,12 +1,13 @@
 """Slow, obvious statistics in exact rational arithmetic, which every back end must match."""
 
 import math
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from fractions import Fraction
 from statistics import NormalDist
 
 import mpmath
 import numpy as np
+from scipy import stats
 
 import fastslope as fs
 
@@ -48,11 +49,45 @@ def terms(x, y):
 
 
 def fit(values, discard=0.0, x=None):
-    cutoff = quantile(values, 1 - discard)
-    points = zip(range(len(values)) if x is None else map(float, x), values, strict=True)
-    kept = [terms(x, y) for x, y in points if -math.inf < float(y) <= cutoff]
+    kept = [terms(*point) for point in kept_points(values, discard, x)]
     nonfinite = sum(not math.isfinite(value) for value in values)
     return from_sums(*map(sum, zip([0] * 6, *kept, strict=True)), nonfinite=nonfinite)
+
+
+def kept_points(values, discard=0.0, x=None):
+    cutoff = quantile(values, 1 - discard)
+    points = zip(range(len(values)) if x is None else map(float, x), values, strict=True)
+    return [(x, y) for x, y in points if -math.inf < float(y) <= cutoff]
+
+
+def prediction(values, at, discard=0.0, x=None):
+    """The line's value at a position, and that value's standard error."""
+    sums = list(map(sum, zip(*(terms(*p) for p in kept_points(values, discard, x)), strict=True)))
+    (n, sx, *_), (slope, intercept, spread, squares) = sums, centred(*sums)
+    variance = squares / (n - 2) * (Fraction(1, n) + (Fraction(at) - sx / n) ** 2 / spread)
+    return float(intercept + slope * Fraction(at)), root(variance)
+
+
+def correlated_fit(values, discard=0.0, x=None):
+    """The formula of docs/method.md, on exact residuals."""
+    plain, points = fit(values, discard, x), [terms(*p) for p in kept_points(values, discard, x)]
+    n = plain.n
+    if n < 4 or not plain.sigma > 0:
+        return (
+            plain if n > 3 else replace(plain, stderr=math.nan, p_decreasing=0.5, p_increasing=0.5)
+        )
+    sums = list(map(sum, zip(*points, strict=True)))
+    slope, intercept, spread, squares = centred(*sums)
+    r = np.array([y - intercept - slope * x for _, x, _, y, _, _ in points])
+    dx = np.array([point[1] - sums[1] / n for point in points])
+    count = min(n // 2 * 2, 8)
+    blocks = [np.arange(n) * count // n == block for block in range(count)]
+    between, explained = (sum(v[b].sum() ** 2 / int(b.sum()) for b in blocks) for v in (r, dx))
+    ratio = max(float(between / (count - 1 - explained / spread) / squares * (n - 2)), 0.25)
+    memory = max(float(4 * squares / (np.diff(r) ** 2).sum()) - 2, 0)
+    stderr = plain.stderr * math.sqrt(ratio * (1 + 8 * min(memory / n, 0.25)))
+    tails = (stats.t.sf(sign * plain.slope / stderr, count - 2) for sign in (1, -1))
+    return fs.Trend(*astuple(plain)[:5], stderr, *tails)
 
 
 def count(values, probability=0.51, discard=None):
@@ -102,3 +137,10 @@ def assert_trend(trend, exact):
     if not 0 < abs(exact.slope) + abs(exact.intercept) + exact.sigma < 1e-312:  # few digits
         assert abs(trend.p_decreasing - exact.p_decreasing) <= 1e-6, (trend, exact)
         assert abs(trend.p_increasing - exact.p_increasing) <= 1e-6, (trend, exact)
+
+
+def assert_correlated(trend, exact):
+    assert (trend.n, trend.nonfinite) == (exact.n, exact.nonfinite), (trend, exact)
+    assert_slope(trend.slope, exact)
+    np.testing.assert_allclose(trend.stderr, exact.stderr, rtol=1e-3)
+    np.testing.assert_allclose(astuple(trend)[6:], astuple(exact)[6:], rtol=0.01)

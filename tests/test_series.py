@@ -77,7 +77,7 @@ def test_rolling_quantile_of_long_windows(device, name, q):
         assert found[end - 1] == oracle.quantile(y[end - 1001 : end], q)
 
 
-def test_s1_s2_after_large_values(device):
+def test_large_values_leave_no_trace(device):
     assert device.get(fs.rolling_slope(device.put([1e17, 1, 2, 3]), 3))[-1] == 1
     y = device.put([3, 1e-8, 0, 0, 0, 0])
     last = oracle.on_host(fs.rolling_fit(y, 4), device, -1)
@@ -85,14 +85,14 @@ def test_s1_s2_after_large_values(device):
     assert device.get(fs.rolling_slope(y, 4))[-1] == 0
 
 
-def test_s3_uneven_steps(device):
+def test_uneven_steps(device):
     i = np.arange(100)
     assert device.get(fs.fit(device.put(2 * i), x=device.put(1e10 + i)).slope) == 2
     assert device.get(fs.fit(device.put([10, 9, 8, 0]), x=device.put([0, 1, 2, 10])).slope) == -1
 
 
 @pytest.mark.parametrize("size", [0, 1, 2])
-def test_s4_too_few_values(device, size):
+def test_too_few_values(device, size):
     y = [5.0, 1.0][:size]
     oracle.assert_trend(oracle.on_host(fs.fit(device.put(y, float)), device), oracle.fit(y))
 
@@ -236,7 +236,6 @@ def test_x_as_nanosecond_timestamps():
         ([1.0, "2", 3.0], "text"),
         ("123", "text"),
         ([1.0, 2j, 3.0], "complex"),
-        ([1.0, None, 3.0], "NoneType"),
         ([[1.0, 2.0, 3.0], [1.0]], "ragged"),
         ({1, 2, 3}, "set"),
         (np.arange(3).astype("datetime64[s]"), "datetime"),

@@ -16,8 +16,9 @@ from fastslope._core.state import Commit, State, Stateful, require_same
 from fastslope._stats.counts import count_steps_without_decrease
 from fastslope._stats.cpu.summarise import LARGEST
 from fastslope._stats.line import estimates, probabilities
+from fastslope._stats.rows import shaped
 from fastslope._stats.stream import checked_store
-from fastslope._stats.trend import Trend, shaped
+from fastslope._stats.trend import Trend
 
 TESTS_PER_WINDOW = 200
 

@@ -1,5 +1,6 @@
 """Users' losses and series, checked and seen as float arrays or Python floats."""
 
+import math
 import struct
 from collections import deque
 from collections.abc import Iterator
@@ -7,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fastslope._core import checks, interop
+from fastslope._core import checks, frames, interop
 from fastslope._core.devices import CPU, Array, Device
 
 MAX_WINDOW = 100_000_000
@@ -33,8 +34,7 @@ def floats(name: str, values: Any, halves: bool = False) -> tuple[Array, Device]
     if halves and device is not CPU and array.dtype.name in ("float16", "bfloat16"):
         return array, device
     if array.dtype.kind == "O" and array.ndim:
-        numbers = [checks.number(f"each item of {name}", item) for item in array.flat]
-        return np.array(numbers, np.float64).reshape(array.shape), CPU
+        return _from_objects(name, array), CPU
     if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
         kinds = {"U": "text", "S": "bytes", "T": "text", "O": type(values).__name__}
         found = kinds.get(array.dtype.kind, array.dtype)
@@ -47,8 +47,30 @@ def as_array(name: str, values: Any) -> tuple[Array, Device]:
     """In their own dtype, but for masked entries, which become NaN."""
     if isinstance(values, np.ma.MaskedArray):
         return np.where(values.mask, np.nan, floats(name, values.data)[0]), CPU
+    if (column := frames.column_values(values)) is not None:
+        return column, CPU
+    if frames.library_of(values, "DataFrame"):
+        return _from_frame(name, values), CPU
     array, device = interop.view(name, values) or (_from_sequence(name, values), CPU)
     return np.asarray(array) if device is CPU else array, device
+
+
+def _from_frame(name: str, frame: Any) -> np.ndarray:
+    if all(getattr(dtype, "kind", "") == "f" for dtype in frame.dtypes):
+        return frame.to_numpy()  # pandas need not copy these
+    table = np.empty(frame.shape, order="F")
+    columns = frame.items() if hasattr(frame, "items") else frame.to_dict().items()
+    for index, (label, column) in enumerate(columns):
+        table[:, index] = floats(f"{name}'s column {label!r}", column)[0]
+    return table
+
+
+def _from_objects(name: str, array: np.ndarray) -> np.ndarray:
+    if set(map(type, array.flat)) <= {*HOST_SCALARS, type(None)}:
+        return array.astype(np.float64)
+    label = f"each item of {name}"
+    numbers = [math.nan if frames.is_missing(x) else checks.number(label, x) for x in array.flat]
+    return np.array(numbers, np.float64).reshape(array.shape)
 
 
 def _from_sequence(name: str, values: Any) -> np.ndarray:

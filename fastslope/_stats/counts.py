@@ -4,16 +4,14 @@ import functools
 from statistics import NormalDist
 from typing import Any
 
-from fastslope._core import checks
+from fastslope._core import checks, frames
 from fastslope._core.devices import CPU
 from fastslope._core.inputs import floats
-from fastslope._stats.cpu.series import count_one
 from fastslope._stats.rows import Rows
-from fastslope._stats.trend import shaped
 
 
 def count_steps_without_decrease(
-    time_series: Any, probability_of_decrease: float = 0.51, *, axis: int = -1
+    time_series: Any, probability_of_decrease: float = 0.51, *, axis: int | None = None
 ) -> Any:
     """The length of the longest suffix whose `p_decreasing` is below the given probability.
 
@@ -31,7 +29,7 @@ def count_steps_without_decrease_robust(
     probability_of_decrease: float = 0.51,
     quantile_discard: float = 0.10,
     *,
-    axis: int = -1,
+    axis: int | None = None,
 ) -> Any:
     """The same, without the values above one cut-off that is taken from the whole series.
 
@@ -46,7 +44,7 @@ def count_steps_without_decrease_robust(
 
 
 def count_steps_without_increase(
-    time_series: Any, probability_of_increase: float = 0.51, *, axis: int = -1
+    time_series: Any, probability_of_increase: float = 0.51, *, axis: int | None = None
 ) -> Any:
     """The mirror image of `count_steps_without_decrease`.
 
@@ -66,13 +64,19 @@ def _score(name: str, probability: float) -> float:
 _normal_quantile = functools.lru_cache(NormalDist().inv_cdf)
 
 
-def _count(time_series: Any, axis: int, score: float, sign: float, quantile: float | None) -> Any:
+def _count(
+    time_series: Any, axis: int | None, score: float, sign: float, quantile: float | None
+) -> Any:
     array, device = floats("time_series", time_series)
-    if device is CPU and array.ndim == 1 and axis == -1:
-        return count_one(array, score, sign, quantile)
+    if device is CPU and array.ndim == 1 and axis is None:
+        return CPU.backend("_stats.series").count_one(array, score, sign, quantile)
     with device.active(time_series):
-        rows = Rows("time_series", array, axis)
+        rows = Rows(
+            "time_series",
+            time_series if frames.library_of(time_series, "DataFrame") else array,
+            axis,
+        )
         counts = device.backend("_stats.series").count_stalled(
             device, rows.series, score, sign, quantile
         )
-        return shaped(counts, rows.shape)
+        return rows.per_series(counts)

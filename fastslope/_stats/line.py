@@ -142,8 +142,29 @@ def estimates(line: Line, origin: float) -> tuple[float, float, float, float]:
 
 
 @inlined
-def probabilities(slope: float, stderr: float) -> tuple[float, float]:
-    """That the true slope is below zero, and above: 0.5 each where there is no evidence."""
-    score = where(stderr == 0, abs(slope) * math.inf, abs(slope) / where(stderr == 0, 1.0, stderr))
-    tail = 0.5 * erfc(where(score > 0, score, 0.0) * 0.7071067811865476)
+def centroid(line: Line, origin: float) -> tuple[float, float]:
+    """The mean of x, counted from `origin`, and the line's value at that rounded position."""
+    start = line.x0 - origin
+    centre = where(line.n > 0, start + line.centre, math.nan)
+    dx = centre - start
+    return centre, fma(line.slope, dx, line.y0) + (
+        line.level + line.correction * (dx - line.centre)
+    )
+
+
+@inlined
+def score(slope: float, stderr: float) -> float:
+    """How many standard errors the slope is from zero: 0 where there is no evidence."""
+    size = where(stderr == 0, abs(slope) * math.inf, abs(slope) / where(stderr == 0, 1.0, stderr))
+    return where(size > 0, size, 0.0)
+
+
+@inlined
+def sides(slope: float, tail: float) -> tuple[float, float]:
     return where(slope < 0, 1.0 - tail, tail), where(slope < 0, tail, 1.0 - tail)
+
+
+@inlined
+def probabilities(slope: float, stderr: float) -> tuple[float, float]:
+    """That the true slope is below zero, and above."""
+    return sides(slope, 0.5 * erfc(score(slope, stderr) * 0.7071067811865476))

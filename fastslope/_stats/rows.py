@@ -3,27 +3,56 @@
 import math
 from typing import Any
 
-from fastslope._core import checks, inputs
-from fastslope._core.devices import Array
+import numpy as np
+
+from fastslope._core import checks, frames, inputs
+from fastslope._core.devices import CPU, Array
+from fastslope._stats.positions import ZERO, Origin, positions
 
 
 class Rows:
     """`series` has one row for each series along `axis`; `shape` is that of the other axes."""
 
-    __slots__ = ("axis", "device", "series", "shape")
+    __slots__ = ("axis", "device", "labels", "series", "shape")
 
-    def __init__(self, name: str, values: Any, axis: int) -> None:
+    def __init__(self, name: str, values: Any, axis: int | None) -> None:
         array, self.device = inputs.floats(name, values)
-        if array.ndim == 1 and type(axis) is int and axis == -1:
+        self.labels: frames.Labels | None = None
+        if array.ndim == 1 and axis is None:
             self.series, self.shape, self.axis = array[None], (), 0
             return
         if array.ndim == 0:
             raise ValueError(f"{name} must be a series of values, got a single number")
+        labelled = frames.library_of(values, "DataFrame") is not None
+        if axis is None:
+            axis = 0 if labelled else _last_axis(name, array.shape)
         self.axis = checks.integer("axis", axis, -array.ndim, array.ndim - 1) % array.ndim
         self.shape = array.shape[: self.axis] + array.shape[self.axis + 1 :]
+        if labelled:
+            self.labels = frames.labels_of(values, self.axis)
         with self.device.active(values):
-            moved = self.device.xp.moveaxis(array, self.axis, -1)
-            self.series = moved.reshape(math.prod(self.shape), array.shape[self.axis])
+            if self.axis < len(self.shape):
+                array = self.device.xp.moveaxis(array, self.axis, -1)
+            self.series = array.reshape(math.prod(self.shape), array.shape[-1])
+
+    def positions(self, x: Any) -> tuple[Array, Origin]:
+        """As one row for all the series, or one for each."""
+        if x is None:
+            return None, ZERO
+        array, device, origin = positions(x)
+        if device is not self.device and device is not CPU:
+            raise ValueError(f"x is on {device}, but y is on {self.device}")
+        size = self.series.shape[1]
+        if array.shape not in ((size,), (*self.shape[: self.axis], size, *self.shape[self.axis :])):
+            raise ValueError(
+                f"x must have one value for each of y's {size:,}, got shape {array.shape}"
+            )
+        array = self.device.xp.asarray(array)
+        return Rows("x", array, None if array.ndim == 1 else self.axis).series, origin
+
+    def per_series(self, results: Array) -> Any:
+        """One result for each series, as the user gets them."""
+        return self.labelled(shaped(results, self.shape))
 
     def like_input(self, results: Array) -> Array:
         """One result for each value."""
@@ -31,3 +60,21 @@ class Rows:
         return (
             array if self.axis == len(self.shape) else self.device.xp.moveaxis(array, -1, self.axis)
         )
+
+    def labelled(self, results: Array) -> Any:
+        return results if self.labels is None else self.labels.on(results)
+
+
+def shaped(results: Array, shape: tuple[int, ...]) -> Any:
+    """A back end's flat results, as a Python number where there is one series on the CPU."""
+    return results.item() if not shape and type(results) is np.ndarray else results.reshape(shape)
+
+
+def _last_axis(name: str, shape: tuple[int, ...]) -> int:
+    if shape[-1] == 1 and math.prod(shape) > 1:
+        longest = shape.index(max(shape))
+        raise ValueError(
+            f"{name} has shape {shape}, so each series along its last axis is one value; "
+            f"pass axis={longest} if the steps run that way, or else axis=-1"
+        )
+    return -1

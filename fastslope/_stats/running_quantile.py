@@ -4,8 +4,8 @@ from typing import Any, ClassVar
 
 from fastslope._core import checks
 from fastslope._core.state import same
+from fastslope._stats.rows import shaped
 from fastslope._stats.stream import Stream
-from fastslope._stats.trend import shaped
 
 
 class RunningQuantile(Stream):

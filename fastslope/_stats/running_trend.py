@@ -6,7 +6,7 @@ from fastslope._core import checks
 from fastslope._core.state import same
 from fastslope._stats.cpu.streams import joined
 from fastslope._stats.stream import Stream
-from fastslope._stats.trend import Trend, from_tables
+from fastslope._stats.trend import Trend, from_tables, trend_of
 
 
 class RunningTrend(Stream):
@@ -49,7 +49,7 @@ class RunningTrend(Stream):
     def trend(self) -> Trend:
         """The current fit, which is what `fit` gives for the same values."""
         with self._device.active():
-            return from_tables(self._store.trends(), self._shape)
+            return trend_of(from_tables(self._store.trends(), self._shape))
 
     def merge(self, later: "RunningTrend") -> Self:
         """Continues this stream with the values that `later` has seen, and returns itself."""

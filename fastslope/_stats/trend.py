@@ -1,16 +1,27 @@
 """The result of a trend test."""
 
-from dataclasses import dataclass, fields
+import math
+from collections.abc import Sequence
+from dataclasses import FrozenInstanceError, dataclass, fields
 from typing import Any
 
 import numpy as np
 
+from fastslope import migrations
 from fastslope._core import checks, interop
-from fastslope._core.devices import Array
+from fastslope._core.devices import CPU, Array, Device
+from fastslope._core.frames import Labels
+from fastslope._stats.correlation import student_probabilities
 from fastslope._stats.line import probabilities
+from fastslope._stats.positions import ZERO, Origin, positions
+
+# What a Trend holds, in the order of a back end's two tables. The line passes through `level` at
+# `centre`, the mean of x. Only a fit for correlated noise has an `inflation` of its `stderr`.
+N, NONFINITE, SLOPE, INTERCEPT, SIGMA, STDERR, P_DECREASING, P_INCREASING = range(8)
+CENTRE, LEVEL, INFLATION = range(8, 11)
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(init=False, eq=False)
 class Trend:
     """A least-squares line through a series, and the probability that it falls.
 
@@ -20,7 +31,7 @@ class Trend:
     Attributes:
         n: How many values were used.
         nonfinite: How many were NaN or infinite, and so left out.
-        slope: The change per step.
+        slope: The change per step, or per second where `x` is dates or times.
         intercept: The line's value at the first step of the series or window, or at x = 0.
         sigma: The standard deviation of the noise about the line.
         stderr: The standard error of the slope.
@@ -37,6 +48,25 @@ class Trend:
     p_decreasing: Any
     p_increasing: Any
 
+    __slots__ = ("_labels", "_origin", "_values")
+
+    def __init__(
+        self,
+        n: Any,
+        nonfinite: Any,
+        slope: Any,
+        intercept: Any,
+        sigma: Any,
+        stderr: Any,
+        p_decreasing: Any,
+        p_increasing: Any,
+        centre: Any = math.nan,
+        level: Any = math.nan,
+    ) -> None:
+        fit = (slope, intercept, sigma, stderr, p_decreasing, p_increasing, centre, level)
+        self._values: Sequence[Any] = (n, nonfinite, *fit)
+        self._origin, self._labels = ZERO, None
+
     def probability_slope_below(self, threshold: float) -> Any:
         """The probability that the true slope is below `threshold`.
 
@@ -44,37 +74,118 @@ class Trend:
         >>> round(fit([4.0, 3.1, 1.9, 1.0]).probability_slope_below(-1.0), 2)
         0.68
         """
-        threshold = checks.real("threshold", threshold)
-        found = interop.view("slope", self.slope)
-        if found is None or isinstance(self.slope, float):
-            return probabilities(self.slope - threshold, self.stderr)[0]
-        device = found[1]
-        with device.active():
-            excess = self.slope - threshold
-            below = device.backend("_stats.series").probability_negative(
-                device, excess, self.stderr
+        threshold, values = checks.real("threshold", threshold), self._values
+        correlated, device = len(values) > INFLATION, self._device()
+        with (device or CPU).active():
+            test = (values[SLOPE] - threshold, values[STDERR], *[values[N]] * correlated)
+            if device is None:
+                return (student_probabilities if correlated else probabilities)(*test)[0]
+            backend, xp = device.backend("_stats.series"), device.xp
+            negative = backend.student_negative if correlated else backend.probability_negative
+            below = xp.where(xp.isnan(values[P_DECREASING]), np.nan, negative(device, *test))
+        return self._labelled(below)
+
+    def predict(self, x: Any) -> tuple[Any, Any]:
+        """The line's value at `x`, and the standard error of that value.
+
+        `x` is counted as for `intercept`, or is a date or time if the fit's were. An array of
+        positions is broadcast against the fields.
+
+        >>> from fastslope import fit
+        >>> [round(each, 2) for each in fit([4.0, 3.1, 1.9, 1.0]).predict(5)]
+        [-1.07, 0.16]
+        """
+        values, device = self._values, self._device() or CPU
+        at, _, origin = positions(x, self._origin)
+        if origin.times and not self._origin.times:
+            raise TypeError("x must be numbers, as the fit's positions were, got dates or times")
+        xp = device.xp
+        with device.active(x), np.errstate(all="ignore"):
+            at = (
+                at.item()
+                if at.ndim == 0 and isinstance(at, np.generic | np.ndarray)
+                else xp.asarray(at)
             )
-            return device.xp.where(device.xp.isnan(self.p_decreasing), np.nan, below)
+            dx = at - values[CENTRE]
+            from_centre = values[LEVEL] + values[SLOPE] * dx
+            value = xp.where(xp.isnan(dx), values[INTERCEPT] + values[SLOPE] * at, from_centre)
+            noise = values[SIGMA] * values[INFLATION] if len(values) > INFLATION else values[SIGMA]
+            error = xp.hypot(noise / xp.sqrt(values[N]), values[STDERR] * dx)
+        if device is CPU and value.ndim == 0:
+            return value.item(), error.item()
+        if value.shape != np.shape(values[SLOPE]):
+            return value, error
+        return self._labelled(value), self._labelled(error)
+
+    def _device(self) -> Device | None:
+        """None where the fields are Python numbers."""
+        slope = self._values[SLOPE]
+        found = None if isinstance(slope, float) else interop.view("slope", slope)
+        return found and found[1]
+
+    def _labelled(self, results: Any) -> Any:
+        return results if self._labels is None else self._labels.on(results)
 
     def __eq__(self, other: object) -> bool:
         """Equal fields, with NaN equal to NaN."""
         if not isinstance(other, Trend):
             return NotImplemented
-        pairs = ((getattr(self, field.name), getattr(other, field.name)) for field in fields(self))
+        pairs = ((self._values[field], other._values[field]) for field in range(CENTRE))
         return all(np.array_equal(ours, theirs, equal_nan=True) for ours, theirs in pairs)
 
     def __hash__(self) -> int:
         return hash((self.n, self.nonfinite))
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            "format": migrations.FORMAT,
+            "values": list(self._values),
+            "origin": tuple(self._origin),
+            "labels": self._labels and tuple(self._labels),
+        }
 
-def shaped(results: Array, shape: tuple[int, ...]) -> Any:
-    """A back end's flat results as the user gets them."""
-    return results.item() if not shape and type(results) is np.ndarray else results.reshape(shape)
+    def __setstate__(self, pickled: Any) -> None:
+        state = migrations.upgraded_trend(pickled)
+        self._values, self._origin = tuple(state["values"]), Origin(*state["origin"])
+        self._labels = state["labels"] and Labels(*state["labels"])
 
 
-def from_tables(tables: tuple[Array, Array], shape: tuple[int, ...]) -> Trend:
-    """From a back end's two tables, which have a row for each field."""
+def _field(index: int) -> property:
+    """A frozen dataclass's own fields would take longer to set than a stream takes to fit."""
+
+    def read(trend: Trend) -> Any:
+        labels = trend._labels
+        return trend._values[index] if labels is None else labels.on(trend._values[index])
+
+    def refuse(trend: Trend, value: Any) -> None:
+        raise FrozenInstanceError("a Trend cannot be changed")
+
+    return property(read, refuse)
+
+
+for _index, _each in enumerate(fields(Trend)):
+    setattr(Trend, _each.name, _field(_index))
+
+
+def trend_of(values: Sequence[Any], origin: Origin = ZERO, labels: Labels | None = None) -> Trend:
+    """From a back end's results, whose positions are counted from `origin`."""
+    if origin.at:
+        values = list(values)
+        values[INTERCEPT] = values[INTERCEPT] - values[SLOPE] * float(origin.at)
+    trend = object.__new__(Trend)
+    trend._values, trend._origin, trend._labels = values, origin, labels
+    return trend
+
+
+def from_tables(tables: tuple[Array, Array], shape: tuple[int, ...]) -> list[Any]:
+    """The rows of a back end's two tables, as Python numbers for one series on the CPU."""
     counts, estimates = tables
     if not shape and type(counts) is np.ndarray:
-        return Trend(*counts.ravel().tolist(), *estimates.ravel().tolist())
-    return Trend(*(row.reshape(shape) for table in (counts, estimates) for row in table))
+        return counts.ravel().tolist() + estimates.ravel().tolist()
+    return [row.reshape(shape) for table in tables for row in table]
+
+
+def saved_trend(trend: Trend) -> dict[str, Any]:
+    """The arguments of a plain, unlabelled `Trend` that predicts as this one does."""
+    names = [*(field.name for field in fields(Trend)), "centre", "level"]
+    return dict(zip(names, trend._values, strict=False))

@@ -4,6 +4,7 @@
 are gone, so it needs `load_pickle`, or `torch.load(..., pickle_module=fastslope.migrations)`.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, BinaryIO
 
@@ -47,6 +48,14 @@ def upgraded_pickle(lineage: Sequence[str], pickled: dict[str, Any]) -> dict[str
     if step is None:
         raise ValueError(f"the pickle of a {lineage[0]} is damaged: it has no format version")
     return dict(zip(("arguments", "state", "attributes"), step(dict(pickled)), strict=True))
+
+
+def upgraded_trend(pickled: Any) -> Mapping[str, Any]:
+    """A `Trend` of version 0.1.0 was the list of its eight fields, and had no centroid."""
+    if isinstance(pickled, list):
+        return {"values": [*pickled, math.nan, math.nan], "origin": (), "labels": None}
+    check_format("the pickle", pickled["format"])
+    return pickled
 
 
 def _nearest(steps: Mapping[str, Callable[..., Any]], lineage: Sequence[str]) -> Any:

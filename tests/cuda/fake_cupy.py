@@ -296,6 +296,7 @@ for _name in ("__float__", "__int__", "__bool__", "item", "tolist"):
 
 # Each name is CuPy's too, with NumPy's meaning; a test checks the first claim.
 COMPUTED = """zeros ones full zeros_like ones_like full_like arange where stack concatenate argsort
+hypot
 sort cumsum take_along_axis isfinite isnan abs sqrt exp log maximum minimum diff roll""".split()  # noqa: SIM905
 VIEWED = ["moveaxis", "broadcast_to", "ravel", "reshape"]
 globals().update({name: functools.partial(_compute, getattr(np, name)) for name in COMPUTED})

@@ -14,14 +14,22 @@ from fastslope._compile.entry import on_values
 from fastslope._compile.jit import inlined, jitable
 from fastslope._stats.cpu import tree
 from fastslope._stats.cpu.summarise import HUGE, LARGEST, TINY, write_trend
-from fastslope._stats.line import Line, Sums, estimates, from_sums, probabilities, residual
+from fastslope._stats.line import (
+    Line,
+    Sums,
+    centroid,
+    estimates,
+    from_sums,
+    probabilities,
+    residual,
+)
 from fastslope.ops import fma, isfinite
 
 unsigned = np.uintp  # an index of this type needs no test for wrapping around
 NOTHING = Sums(0.0, 0.0, 0.0, 0.0, 0.0, 0.0)
 # Windows' sums are gathered in rows of this length, so that divisions and roots run in vectors.
 STAGE = 128
-STAGE_SIZE = 15 * STAGE
+STAGE_SIZE = 17 * STAGE
 
 
 @jitable
@@ -180,6 +188,7 @@ def _finish(
         slope, intercept, sigma, stderr = estimates(line, 0.0)
         stage[i + 9 * size], stage[i + 10 * size] = slope, intercept
         stage[i + 11 * size], stage[i + 12 * size] = sigma, stderr
+        stage[i + 15 * size], stage[i + 16 * size] = centroid(line, 0.0)
     if len(fields) > 1:
         for i in range(min(staged, size)):
             below, above = probabilities(stage[i + 9 * size], stage[i + 12 * size])

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from fastslope._compile.entry import on_values
-from fastslope._compile.jit import jitable
 from fastslope._core.devices import Device
-from fastslope._stats.cpu import rolling, sorted_windows, suffix, tree
+from fastslope._stats.correlation import student_probabilities
+from fastslope._stats.cpu import correlation, rolling, sorted_windows, suffix, tree
 from fastslope._stats.cpu.select import select_rows
 from fastslope._stats.cpu.summarise import (
     LARGEST,
@@ -33,19 +33,20 @@ class _PerThread(threading.local):
 _PER_THREAD = _PerThread()
 
 
-def fit(device: Device, series: np.ndarray, x: np.ndarray | None, quantile: float) -> Tables:
+def fit(
+    device: Device, series: np.ndarray, x: Any, quantile: float, correlated: bool = False
+) -> Tables:
     """`x` is float64, and has one row for all the series or one for each."""
-    counts, fields = trend_tables(len(series))
+    counts, fields = trend_tables(len(series), correlated)
     positions = None if x is None else np.require(x, requirements=["C", "A", "W"])
 
     def task(tile: np.ndarray, row: int, first: int, last: int) -> None:
         cutoffs = select_rows(tile, tile.shape[1], quantile) if quantile < 1 else _NONE
-        if positions is None:
-            _fit(tile, cutoffs, row, counts, fields)
-        else:
-            _fit_at(tile, positions, cutoffs, row, counts, fields)
+        _fit(tile, positions, cutoffs, row, counts, fields)
+        if correlated:
+            _revise(tile, positions, cutoffs, row, counts, fields)
 
-    for_tiles(series, task, 1)
+    for_tiles(series, task, 4 if correlated else 1)
     return counts, fields
 
 
@@ -98,7 +99,7 @@ def rolling_slope(device: Device, series: np.ndarray, window: int) -> np.ndarray
 def rolling_fit(device: Device, series: np.ndarray, window: int, quantile: float) -> Tables:
     counts, fields = trend_tables(series.size)
     counts.reshape(2, *series.shape)[..., : window - 1] = 0
-    fields.reshape(6, *series.shape)[..., : window - 1] = np.nan
+    fields.reshape(8, *series.shape)[..., : window - 1] = np.nan
     cutoffs = rolling_quantile(device, series, window, quantile) if quantile < 1 else _NONE
     _roll(series, window, counts, fields, cutoffs.reshape(-1))
     return counts, fields
@@ -107,6 +108,14 @@ def rolling_fit(device: Device, series: np.ndarray, window: int, quantile: float
 def probability_negative(device: Device, slope: np.ndarray, stderr: np.ndarray) -> np.ndarray:
     out = np.empty(slope.size)
     _probability_negative(slope.ravel(), stderr.flatten(), out)
+    return out.reshape(slope.shape)
+
+
+def student_negative(
+    device: Device, slope: np.ndarray, stderr: np.ndarray, n: np.ndarray
+) -> np.ndarray:
+    out = np.empty(slope.size)
+    _student_negative(slope.ravel(), stderr.flatten(), n.flatten(), out)
     return out.reshape(slope.shape)
 
 
@@ -135,37 +144,25 @@ def _roll(
         for_tiles(series, task, 2 if slopes_only else 300 if trimmed else 20, segments)
 
 
-@on_values(nogil=True)
+@on_values(nogil=True, optional=True)
 def _fit(
-    tile: np.ndarray, cutoffs: np.ndarray, at: int, counts: np.ndarray, fields: np.ndarray
-) -> None:
-    _fit_rows(tile, None, cutoffs, at, counts, fields)
-
-
-@on_values(nogil=True)
-def _fit_at(
-    tile: np.ndarray,
-    x: np.ndarray,
-    cutoffs: np.ndarray,
-    at: int,
-    counts: np.ndarray,
-    fields: np.ndarray,
-) -> None:
-    _fit_rows(tile, x, cutoffs, at, counts, fields)
-
-
-@jitable
-def _fit_rows(
     tile: np.ndarray, x: Any, cutoffs: np.ndarray, at: int, counts: np.ndarray, fields: np.ndarray
 ) -> None:
     for row in range(len(tile)):
         values, ceiling = tile[row], cutoffs[row] if len(cutoffs) else LARGEST
-        if x is None:
-            line = summarise(values, 0.0, ceiling, None)
-        else:
-            line = summarise(values, 0.0, ceiling, x[(at + row) % len(x)])
+        line = summarise(values, 0.0, ceiling, None if x is None else x[(at + row) % len(x)])
         finite = count_finite(values) if len(cutoffs) else int(line.n)
         write_trend(counts, fields, at + row, line, len(values) - finite, 0.0)
+
+
+@on_values(nogil=True, optional=True)
+def _revise(
+    tile: np.ndarray, x: Any, cutoffs: np.ndarray, at: int, counts: np.ndarray, fields: np.ndarray
+) -> None:
+    for row in range(len(tile)):
+        xs = None if x is None else x[(at + row) % len(x)]
+        ceiling = cutoffs[row] if len(cutoffs) else LARGEST
+        correlation.revise(tile[row], xs, 0, ceiling, counts[0, at + row], fields[:, at + row])
 
 
 _count_one = on_values(nogil=True)(suffix.longest_stall)
@@ -191,3 +188,11 @@ def _count(
 def _probability_negative(slope: np.ndarray, stderr: np.ndarray, out: np.ndarray) -> None:
     for i in range(len(out)):
         out[i] = probabilities(slope[i], stderr[i])[0]
+
+
+@on_values(nogil=True)
+def _student_negative(
+    slope: np.ndarray, stderr: np.ndarray, n: np.ndarray, out: np.ndarray
+) -> None:
+    for i in range(len(out)):
+        out[i] = student_probabilities(slope[i], stderr[i], float(n[i]))[0]

@@ -12,6 +12,7 @@ from fastslope._stats.line import (
     EMPTY,
     Line,
     Sums,
+    centroid,
     estimates,
     from_sums,
     merge,
@@ -128,7 +129,8 @@ def write_trend(
     counts[0, at], counts[1, at] = line.n, nonfinite
     fields[0, at], fields[1, at], fields[2, at], fields[3, at] = slope, intercept, sigma, stderr
     fields[4, at], fields[5, at] = probabilities(slope, stderr)
+    fields[6, at], fields[7, at] = centroid(line, origin)
 
 
-def trend_tables(size: int) -> Tables:
-    return np.empty((2, size), np.int64), np.empty((6, size))
+def trend_tables(size: int, correlated: bool = False) -> Tables:
+    return np.empty((2, size), np.int64), np.empty((8 + correlated, size))

@@ -7,6 +7,7 @@ import numpy as np
 from fastslope._compile.cuda.program import Program
 from fastslope._core.devices import Array
 from fastslope._core.gpu import Gpu
+from fastslope._stats.cuda.correlation import revised, student_negative
 from fastslope._stats.cuda.rolling import rolling_fit, rolling_quantile, rolling_slope
 from fastslope._stats.cuda.statistics import (
     LINE,
@@ -25,6 +26,7 @@ __all__ = [
     "rolling_fit",
     "rolling_quantile",
     "rolling_slope",
+    "student_negative",
 ]
 
 # A long row is shared among blocks in parts, and among threads in runs, of at least these lengths.
@@ -80,7 +82,16 @@ def summarise(
     return summaries, size, parts
 
 
-def fit(device: Gpu, series: Array, x: Array, quantile: float, pushed: Array = None) -> Tables:
+def fit(device: Gpu, series: Array, x: Array, quantile: float, correlated: bool = False) -> Tables:
+    tables = fit_rings(device, series, x, quantile, None)
+    if not correlated:
+        return tables
+    series = device.xp.ascontiguousarray(series)
+    cutoffs = select_rows(device, series, quantile) if quantile < 1 else None
+    return revised(device, series, x, cutoffs, tables)
+
+
+def fit_rings(device: Gpu, series: Array, x: Array, quantile: float, pushed: Array) -> Tables:
     """With `pushed`, each row is a ring buffer that has taken that many values."""
     tables = trend_tables(device, len(series))
     parts = summarise(device, series, x, quantile, pushed)

@@ -27,6 +27,7 @@ _FORMULAS: list[Formula] = [
     (line.from_sums, float, float, float, Sums),
     (line.merge, Line, Line),
     (line.estimates, Line, float),
+    (line.centroid, Line, float),
     (line.probabilities, float, float),
     (rank_position, float, float),
 ]
@@ -59,7 +60,7 @@ def threads_for(size: int) -> int:
 
 
 def trend_tables(device: Gpu, size: int) -> Tables:
-    return device.xp.empty((2, size), np.int64), device.xp.empty((6, size), np.float64)
+    return device.xp.empty((2, size), np.int64), device.xp.empty((8, size), np.float64)
 
 
 def as_losses(values: Any) -> tuple[Any, ...]:

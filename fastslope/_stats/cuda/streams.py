@@ -9,7 +9,7 @@ import numpy as np
 from fastslope._core.devices import Array
 from fastslope._core.gpu import Gpu
 from fastslope._core.state import State
-from fastslope._stats.cuda.series import fit, select_rows, summarise
+from fastslope._stats.cuda.series import fit_rings, select_rows, summarise
 from fastslope._stats.cuda.statistics import (
     BLOCK,
     LINE,
@@ -103,7 +103,7 @@ class Window(_Store):
         return select_rows(self.device, self.ring, self.quantile)
 
     def trends(self) -> Tables:
-        return fit(self.device, self.ring, None, self.quantile, self.pushed)
+        return fit_rings(self.device, self.ring, None, self.quantile, self.pushed)
 
     def state(self) -> State:
         return ring_state(self.device.to_host(self.ring), self._count())

@@ -1,0 +1,80 @@
+"""The `x` of a fit, which may be numbers, dates or times, as float64 distances from an origin."""
+
+import datetime
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastslope._core import frames, inputs
+from fastslope._core.devices import CPU, Array, Device
+
+LIMIT = 1e100
+NOT_FINITE = "x must be finite, and within ±1e100, with no entry missing"
+_SECOND = np.timedelta64(1, "s")
+_TIMES = (datetime.date, datetime.timedelta, np.datetime64, np.timedelta64)
+
+
+class Origin(NamedTuple):
+    """The x that back ends call 0. A float could not tell nearby timestamps apart."""
+
+    at: int = 0  # for dates, in seconds since 1970
+    times: bool = False
+
+
+ZERO = Origin()
+
+
+def positions(x: Any, origin: Origin | None = None) -> tuple[Array, Device, Origin]:
+    """Counted from `origin`, or else from one that suits them. Only the CPU's are checked."""
+    array, device = inputs.as_array("x", x)
+    if array.dtype.kind == "O" and array.size and isinstance(array.flat[0], _TIMES):
+        array = _as_times(array)
+    times, at = array.dtype.kind in "Mm", origin.at if origin else 0
+    if times:
+        if np.isnat(array).any():
+            raise ValueError(NOT_FINITE)
+        if array.dtype.kind == "M":
+            at = at if origin or not array.size else int(array.flat[0].astype("M8[s]").view("i8"))
+            array = (array - np.datetime64(at, "s")) / _SECOND
+        else:
+            array = array / _SECOND - at
+    elif device is CPU and array.dtype.kind in "iu" and array.size:
+        least = array.min()
+        at = at if origin or abs(int(least)) <= 2**52 else int(float(least))
+        array = np.subtract(array, least, dtype=np.uint64, casting="unsafe") + float(
+            int(least) - at
+        )
+    else:
+        with device.active(x):
+            array = inputs.floats("x", array.reshape(-1))[0].reshape(array.shape)
+            array = array.astype(np.float64, copy=False)
+            array = array - float(at) if at else array
+    if device is CPU:
+        check_finite(array)
+    return array, device, Origin(at, times)
+
+
+def check_finite(array: Array) -> None:
+    if array.size and not -LIMIT < array.min().item() <= array.max().item() < LIMIT:
+        raise ValueError(NOT_FINITE)
+
+
+def _as_times(objects: np.ndarray) -> np.ndarray:
+    items = [_as_time(item) for item in objects.flat]
+    if len(set(map(type, items))) > 1:
+        raise TypeError("x must be all dates or all durations, got both")
+    return np.array(items).reshape(objects.shape)
+
+
+def _as_time(item: Any) -> Any:
+    if frames.is_missing(item) or item != item:
+        raise ValueError(NOT_FINITE)
+    if not isinstance(item, _TIMES):
+        raise TypeError(f"x must be all times or all numbers, got a {type(item).__name__} too")
+    if hasattr(item, "to_numpy"):  # pandas keeps nanoseconds
+        return item.to_numpy()
+    if isinstance(item, datetime.timedelta | np.timedelta64):
+        return np.timedelta64(item)
+    if getattr(item, "tzinfo", None) is not None:
+        item = item.replace(tzinfo=None) - item.utcoffset()
+    return np.datetime64(item)

@@ -1,0 +1,114 @@
+"""Uneven positions, dates and times, and predictions."""
+
+import copy
+import dataclasses
+import pickle
+from datetime import UTC, datetime, timedelta, timezone
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+
+import fastslope as fs
+from tests import oracle
+from tests.samples import hard
+
+START = datetime(2024, 3, 30, 12)
+SECONDS = np.array([0, 1, 3, 4, 9, 11, 12]) * 86_400
+DATES = [START + timedelta(seconds=int(second)) for second in SECONDS]
+TIMES = {
+    "datetimes": DATES,
+    "dates": [each.date() for each in DATES],
+    "zones": [
+        each.replace(tzinfo=UTC).astimezone(timezone(timedelta(hours=hour)))
+        for hour, each in enumerate(DATES)
+    ],
+    "timedeltas": [each - START for each in DATES],
+    "datetime64": np.array(DATES, "M8[ns]"),
+    "days": np.array(DATES, "M8[D]"),
+    "timedelta64": SECONDS.astype("m8[s]").astype("m8[ms]"),
+    "pandas index": pd.DatetimeIndex(DATES, tz="UTC").tz_convert("Europe/Paris"),
+    "pandas series": pd.Series(DATES).dt.tz_localize("UTC"),
+    "timestamps": list(pd.DatetimeIndex(DATES)),
+    "polars": pl.Series(DATES).dt.replace_time_zone("UTC"),
+}
+
+
+@pytest.mark.parametrize("kind", TIMES)
+def test_times_give_slopes_per_second(device, rng, kind):
+    y, x = 5 - 1e-5 * SECONDS + rng.normal(size=7), TIMES[kind]
+    trend, exact = fs.fit(device.put(y), x=x), oracle.fit(y, x=SECONDS)
+    oracle.assert_slope(device.get(trend.slope), exact)
+    found = [device.get(each) for each in trend.predict(list(x)[4])]
+    assert found == pytest.approx(oracle.prediction(y, int(SECONDS[4]), x=SECONDS), rel=1e-12)
+
+
+def test_nanoseconds_survive():
+    ticks = 1_700_000_000_123_456_789 + np.arange(100)
+    by_date = fs.fit(2.0 * np.arange(100), x=ticks.astype("M8[ns]"))
+    assert by_date.slope == pytest.approx(2e9, rel=1e-8)
+    assert fs.fit(2.0 * np.arange(100), x=ticks).predict(int(ticks[-1]) + 1) == (200, 0)
+
+
+def test_the_intercept_of_dates_is_in_1970():
+    trend = fs.fit([1.0, 2.0, 3.0], x=np.array([10, 11, 12], "M8[s]"))
+    assert (trend.intercept, trend.predict(20)[0]) == (-9, 11)
+
+
+@pytest.mark.parametrize("name", ["noise", "offset", "gaps", "steep", "vast", "1e30 inside"])
+@pytest.mark.parametrize("x", [None, 1e12 + np.arange(300) ** 1.5])
+def test_predictions_are_accurate(device, name, x):
+    y, at = hard(name, 300), np.array([-50, 140.5, 900]) + (0 if x is None else x[0])
+    trend = fs.fit(device.put(y), x=x, quantile_discard=0.1)
+    for position, value, error in zip(at, *map(device.get, trend.predict(at)), strict=True):
+        exact, exact_error = oracle.prediction(y, position, 0.1, x)
+        assert value == pytest.approx(exact, rel=1e-15, abs=1e-5 * exact_error)
+        assert error == pytest.approx(exact_error, rel=1e-6)
+
+
+def test_a_rolling_fit_predicts_from_the_start_of_each_window(device):
+    y = hard("gaps", 100)
+    value, error = map(device.get, fs.rolling_fit(device.put(y), 30).predict(30))
+    assert (value[70], error[70]) == pytest.approx(oracle.prediction(y[41:71], 30))
+    assert np.isnan(value[:29]).all()
+
+
+def test_a_trend_is_a_frozen_record_that_pickles_whole(rng):
+    trend = fs.fit(rng.normal(size=7), x=DATES, correlated=True)
+    for twin in (copy.deepcopy(trend), pickle.loads(pickle.dumps(trend))):
+        assert (twin, twin.predict(START)) == (trend, trend.predict(START))
+    assert b"_stats" not in pickle.dumps(trend)
+    assert fs.Trend(**dataclasses.asdict(trend)) == trend
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        trend.slope = 0
+
+
+def test_a_trend_made_from_eight_fields_knows_its_line_but_not_the_error():
+    value, error = fs.Trend(5, 0, 2.0, 1.0, 1.0, 0.3, 0.0, 1.0).predict(3)
+    assert (value, np.isnan(error)) == (7, True)
+
+
+@pytest.mark.parametrize(
+    "x",
+    [
+        [0, 1, None],
+        [0, 1, np.inf],
+        [*DATES[:2], None],
+        [None, *DATES[:2]],
+        [*DATES[:2], pd.NaT],
+        [*DATES[:2], 3],
+        [*DATES[:2], timedelta(1)],
+        np.array([1, 2, "NaT"], "M8[s]"),
+        pd.array([1, 2, None], "Int64"),
+        ["a", "b", "c"],
+    ],
+)
+def test_bad_positions(x):
+    with pytest.raises((TypeError, ValueError), match=r"\bx must"):
+        fs.fit([1.0, 2.0, 3.0], x=x)
+
+
+def test_a_fit_to_steps_cannot_predict_a_date():
+    with pytest.raises(TypeError, match=r"^x must be numbers"):
+        fs.fit([1.0, 2.0, 3.0]).predict(START)
