@@ -18,10 +18,11 @@ def library_of(value: Any, *kinds: str) -> str | None:
 
 
 def column_values(column: Any) -> np.ndarray | None:
-    """Of a Series or an Index, with dates in UTC; None for anything else."""
+    """Of a Series, an Index or an Arrow array, with dates in UTC; None for anything else."""
     library = library_of(column, "Series", "Index")
     if library is None:
-        return None
+        arrow = sys.modules.get("pyarrow")  # whose DLPack export refuses nulls
+        return np.asarray(column) if arrow and isinstance(column, arrow.Array) else None
     if library == "pandas" and getattr(column.dtype, "tz", None):
         return column.to_numpy(column.dtype.base)
     return column.to_numpy()
