@@ -64,7 +64,13 @@ DEVICE double widen(double value) { return value; }
 DEVICE i64 thread_in_grid() { return (i64)blockIdx.x * THREADS + threadIdx.x; }
 DEVICE i64 threads_in_grid() { return (i64)gridDim.x * THREADS; }
 
-// The value that another lane holds. T is any struct of whole words; the whole warp must call.
+DEVICE i64 warp_in_grid() { return thread_in_grid() / WARP; }
+DEVICE int lane_in_warp() { return threadIdx.x % WARP; }
+DEVICE i64 divide_up(i64 size, i64 length) { return (size + length - 1) / length; }
+
+// The whole warp must call from_lane and the warp_ functions, and the whole block the block_ ones.
+
+// The value that another lane holds. T is any struct of whole words.
 template <class T>
 DEVICE T from_lane(T value, int lane) {
     static_assert(sizeof(T) % 4 == 0, "a shuffle moves whole words");
@@ -77,19 +83,35 @@ DEVICE T from_lane(T value, int lane) {
     return value;
 }
 
-// Joins the threads' values in thread order, always by the same tree, and gives each the result.
-// The whole block must call.
+// Addition commutes, so every lane gets the same bits.
+template <class T>
+DEVICE T warp_sum(T value) {
+#pragma unroll
+    for (int step = 1; step < WARP; step *= 2)
+        value = value + from_lane(value, lane_in_warp() ^ step);
+    return value;
+}
+
+// The join of the values of this lane and all earlier ones, in order and always by the same tree.
 template <class T, class Join>
-DEVICE T block_reduce(T value, Join join) {
-    __shared__ T of_warp[THREADS / WARP];
-    const int lane = threadIdx.x % WARP;
+DEVICE T warp_scan(T value, Join join) {
 #pragma unroll 1
     for (int step = 1; step < WARP; step *= 2) {
-        const T later = from_lane(value, (lane + step) % WARP);
-        if (lane % (2 * step) == 0) value = join(value, later);
+        const T earlier = from_lane(value, (lane_in_warp() + WARP - step) % WARP);
+        if (lane_in_warp() >= step) value = join(earlier, value);
     }
-    if (THREADS == WARP) return from_lane(value, 0);
-    if (lane == 0) of_warp[threadIdx.x / WARP] = value;
+    return value;
+}
+
+template <class T, class Join>
+DEVICE T warp_reduce(T value, Join join) { return from_lane(warp_scan(value, join), WARP - 1); }
+
+// Joins one value from each warp, which all its lanes hold.
+template <class T, class Join>
+DEVICE T block_join(T value, Join join) {
+    __shared__ T of_warp[THREADS / WARP];
+    if (THREADS == WARP) return value;
+    if (lane_in_warp() == 0) of_warp[threadIdx.x / WARP] = value;
     __syncthreads();
     value = of_warp[0];
 #pragma unroll 1
@@ -98,27 +120,25 @@ DEVICE T block_reduce(T value, Join join) {
     return value;
 }
 
-// The join of the values of all earlier threads, starting from `none`. The whole block must call.
 template <class T, class Join>
-DEVICE T block_scan(T value, T none, Join join) {
-    __shared__ T of_warp[THREADS / WARP];
-    const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
-#pragma unroll 1
-    for (int step = 1; step < WARP; step *= 2) {
-        const T earlier = from_lane(value, (lane + WARP - step) % WARP);
-        if (lane >= step) value = join(earlier, value);
-    }
-    if (lane == WARP - 1) of_warp[warp] = value;
-    const T in_warp = from_lane(value, (lane + WARP - 1) % WARP);
-    __syncthreads();
-    T before = none;
-#pragma unroll 1
-    for (int other = 0; other < warp; other++) before = join(before, of_warp[other]);
-    __syncthreads();
-    return lane ? join(before, in_warp) : before;
-}
+DEVICE T block_reduce(T value, Join join) { return block_join(warp_reduce(value, join), join); }
 
 template <class T>
 DEVICE T block_sum(T value) {
-    return block_reduce(value, [](T a, T b) { return a + b; });
+    return block_join(warp_sum(value), [](T a, T b) { return a + b; });
+}
+
+// The join of `first` and the values of all earlier threads.
+template <class T, class Join>
+DEVICE T block_scan(T value, T first, Join join) {
+    __shared__ T of_warp[THREADS / WARP];
+    const int lane = lane_in_warp(), warp = threadIdx.x / WARP;
+    value = warp_scan(value, join);
+    if (lane == WARP - 1) of_warp[warp] = value;
+    const T in_warp = from_lane(value, (lane + WARP - 1) % WARP);
+    __syncthreads();
+#pragma unroll 1
+    for (int other = 0; other < warp; other++) first = join(first, of_warp[other]);
+    __syncthreads();
+    return lane ? join(first, in_warp) : first;
 }

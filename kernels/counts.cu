@@ -1,130 +1,198 @@
-// The longest suffix that does not confidently fall. A row is cut into runs from its end, one for
-// each thread. The runs are summed, the sums are scanned, and each thread then tests its suffixes.
+// The longest suffix that does not confidently fall. A row is cut into tiles from its end, one for
+// each warp. The tiles are summed and the sums are scanned. A tile is read again, to test the
+// suffixes that end in it, only if a bound cannot show that they all fall.
+//
+// In a Suffix, t and d count from the last kept value, the anchor. Every suffix holds that value,
+// so neither an offset nor a gap at the end costs precision. `length` is the next value's t. The
+// scale is a power of two that only shrinks, so that squares neither vanish nor overflow.
 #include "lines.cuh"
-
-// Sums of t, which counts back from the last kept value, and of d = (y - that value) * scale.
-// Every suffix holds that value, so neither an offset nor a gap at the end costs precision.
-// The scale is a power of two that only shrinks, so that squares neither vanish nor overflow.
-struct Suffix {
-    double span, n, t, tt, d, td, dd, scale;
-};
 
 DEVICE Suffix no_suffix() { return {0, 0, 0, 0, 0, 0, 0, 0x1p1000}; }
 
 DEVICE Suffix rescaled(Suffix s, double scale) {
     const double ratio = scale / s.scale;
-    return {s.span, s.n, s.t, s.tt, s.d * ratio, s.td * ratio, s.dd * ratio * ratio, scale};
+    return {s.length, s.n, s.t, s.tt, s.d * ratio, s.td * ratio, s.dd * ratio * ratio, scale};
+}
+
+// So coarse that it is 1 for all ordinary values, whose sums then need no rescaling.
+DEVICE double scale_for(double difference) {
+    const int exponent = (ilogb(fmin(fabs(difference), LARGEST)) + 128) & -256;
+    return ldexp(1.0, -max(-1000, min(exponent, 1000)));
 }
 
 // `b` lies further from the end.
 DEVICE Suffix extended(Suffix a, Suffix b) {
     if (a.scale > b.scale) a = rescaled(a, b.scale);
     if (b.scale > a.scale) b = rescaled(b, a.scale);
-    const double by = a.span;
-    return {a.span + b.span,
+    const double by = a.length;
+    return {a.length + b.length,
             a.n + b.n,
-            a.t + (b.t + by * b.n),
-            a.tt + (b.tt + by * (2 * b.t + by * b.n)),
+            a.t + fma(by, b.n, b.t),
+            a.tt + fma(by, fma(by, b.n, 2 * b.t), b.tt),
             a.d + b.d,
-            a.td + (b.td + by * b.d),
+            a.td + fma(by, b.d, b.td),
             a.dd + b.dd,
             a.scale};
 }
 
-// A fall is a positive covariance c of t and d, with c^2 (n - 2 + z^2) >= z^2 Stt Sdd.
-DEVICE bool stalls(Suffix s, double z2) {
-    const double c = s.n * s.td - s.t * s.d;
-    const double spreads = (s.n * s.tt - s.t * s.t) * (s.n * s.dd - s.d * s.d);
-    return s.n >= 3 && !(c > 0 && c * c * (s.n - 2 + z2) >= z2 * spreads);
-}
+struct Extend {
+    DEVICE Suffix operator()(Suffix a, Suffix b) const { return extended(a, b); }
+};
 
-// This thread's values, as distances from the end of its row. With cut-offs, ranks are closed.
-struct Run {
+struct Longer {
+    DEVICE i64 operator()(i64 a, i64 b) const { return max(a, b); }
+};
+
+// A warp's values, from `begin` to `end` as distances from the end of their row. Each lane walks
+// `run` of them, an odd number so that the lanes use different banks of shared memory.
+// With cut-offs, the kept values close ranks.
+struct Tile {
     const Value* last;
-    i64 row, begin, end;
-    double ceiling;
+    Value* staged;
+    i64 row, begin, end, anchor;
+    int run;
+    double ceiling, sign;
     bool trimmed;
 
-    DEVICE Run(const Value* y, Runs layout, const double* cutoffs) {
-        row = min(thread_in_grid() / layout.runs, layout.rows - 1);
-        begin = (thread_in_grid() - row * layout.runs) * layout.length;
-        end = min(begin + layout.length, layout.size);
-        last = y + (row + 1) * layout.size - 1;
-        trimmed = cutoffs != nullptr;
+    DEVICE Tile(const Value* y, i64 size, i64 tiles, i64 run, const double* cutoffs,
+                const i64* anchors, double sign)
+        : row(warp_in_grid() / tiles), run((int)run), sign(sign), trimmed(cutoffs != nullptr) {
+        __shared__ Value of_warp[THREADS / WARP][WARP * RUN];
+        staged = of_warp[threadIdx.x / WARP];
+        last = y + (row + 1) * size - 1;
+        begin = (warp_in_grid() - row * tiles) * WARP * run;
+        end = min(begin + WARP * run, size);
+        anchor = anchors[row];
         ceiling = trimmed ? cutoffs[row] : LARGEST;
     }
 
-    DEVICE double operator[](i64 distance) const { return to_double(last[-distance]); }
+    // Copies the values to shared memory by coalesced loads, all of them in flight at once.
+    DEVICE void load() const {
+        Value values[RUN];
+        const int count = (int)(end - begin);
+#pragma unroll
+        for (int k = 0; k < RUN; k++) {
+            const int i = k * WARP + lane_in_warp();
+            values[k] = i < count ? (last - begin)[-i] : 0;
+        }
+#pragma unroll
+        for (int k = 0; k < RUN; k++) staged[k * WARP + lane_in_warp()] = values[k];
+        __syncwarp();
+    }
 
-    // Adds each value from the anchor on to `s`, and calls visit(s, the suffix's length).
+    // Adds this lane's values from the anchor on to `s`, and calls visit(s, the suffix's length).
     template <class Visit>
-    DEVICE Suffix walk(Suffix s, i64 anchor, double sign, Visit visit) const {
+    DEVICE Suffix walk(Suffix s, Visit visit) const {
         if (anchor >= end) return s;
-        const double pivot = sign * (*this)[anchor];
-        for (i64 distance = max(begin, anchor); distance < end; distance++) {
-            const bool kept = is_kept((*this)[distance], ceiling);
+        const double pivot = to_double(last[-anchor]);
+        const int first = max(lane_in_warp() * run, (int)max(anchor - begin, 0LL));
+        const int stop = min((lane_in_warp() + 1) * run, (int)(end - begin));
+#pragma unroll 1
+        for (int i = first; i < stop; i++) {
+            const double value = to_double(staged[i]), t = s.length;
+            const bool kept = is_kept(value, ceiling);
             if (kept) {
-                const double value = sign * (*this)[distance], t = s.span;
                 double d = (value - pivot) * s.scale;
                 if (!(fabs(d) < 1e50)) {
-                    s = rescaled(s, ldexp(1.0, -ilogb(fmin(fabs(value - pivot), LARGEST))));
+                    s = rescaled(s, scale_for(value - pivot));
                     d = value * s.scale - pivot * s.scale;
                 }
-                s = {t,       s.n + 1,      s.t + t,      s.tt + t * t,
-                     s.d + d, s.td + t * d, s.dd + d * d, s.scale};
+                d *= sign;
+                s = {t,       s.n + 1,         s.t + t,         fma(t, t, s.tt),
+                     s.d + d, fma(t, d, s.td), fma(d, d, s.dd), s.scale};
             }
-            if (kept || !trimmed) s.span += 1;
-            visit(s, distance + 1);
+            if (kept || !trimmed) s.length += 1;
+            visit(s, begin + i + 1);
         }
         return s;
+    }
+
+    DEVICE Suffix sum_of_lane() const {
+        return walk(no_suffix(), [](Suffix, i64) {});
     }
 };
 
 // Lowers each row's count to the distance of its last finite value, and its anchor to that of its
-// last kept one. Both start at the row's size.
-KERNEL find_anchors(const Value* y, Runs layout, const double* cutoffs, i64* anchors,
-                    i64* counts) {
-    const Run run(y, layout, cutoffs);
-    i64 distance = run.begin;
-    while (distance < run.end && !is_kept(run[distance], LARGEST)) distance++;
-    if (distance < run.end) atomicMin(&counts[run.row], distance);
-    while (distance < run.end && !is_kept(run[distance], run.ceiling)) distance++;
-    if (distance < run.end) atomicMin(&anchors[run.row], distance);
+// last kept one. Both start at the row's size. A row has `warps` warps, which take turns along it.
+KERNEL find_anchors(const Value* y, i64 rows, i64 size, i64 warps, const double* cutoffs,
+                    i64* anchors, i64* counts) {
+    const i64 row = warp_in_grid() / warps;
+    if (row >= rows) return;
+    const Value* last = y + (row + 1) * size - 1;
+    i64 distance = thread_in_grid() - row * warps * WARP;
+    const auto seek = [&](double ceiling, i64* least) {
+        // A lane that has passed what another warp found can stop: it will not be the least.
+        while (distance < *(volatile i64*)least && !is_kept(to_double(last[-distance]), ceiling))
+            distance += warps * WARP;
+        const i64 nearest = warp_reduce(distance, [](i64 a, i64 b) { return min(a, b); });
+        if (lane_in_warp() == 0) atomicMin(least, nearest);
+    };
+    seek(LARGEST, &counts[row]);
+    seek(cutoffs ? cutoffs[row] : LARGEST, &anchors[row]);
 }
 
-KERNEL sum_runs(const Value* y, Runs layout, const double* cutoffs, const i64* anchors,
-                double sign, Suffix* sums) {
-    const Run run(y, layout, cutoffs);
-    if (run.begin < run.end)
-        sums[thread_in_grid()] = run.walk(no_suffix(), anchors[run.row], sign, [](Suffix, i64) {});
+KERNEL sum_tiles(const Value* y, i64 rows, i64 size, i64 tiles, i64 run, const double* cutoffs,
+                 const i64* anchors, double sign, Suffix* sums) {
+    if (warp_in_grid() >= rows * tiles) return;
+    const Tile tile(y, size, tiles, run, cutoffs, anchors, sign);
+    tile.load();
+    const Suffix sum = warp_scan(tile.sum_of_lane(), Extend{});
+    if (lane_in_warp() == WARP - 1) sums[warp_in_grid()] = sum;
 }
 
-// A block to a row. Replaces each run's sums by those of the suffix before it, and tests that.
-KERNEL scan_runs(Runs layout, double z2, Suffix* all_sums, i64* counts) {
-    Suffix* sums = all_sums + blockIdx.x * layout.runs;
-    const i64 share = (layout.runs + THREADS - 1) / THREADS;
-    const i64 begin = threadIdx.x * share, end = min(begin + share, layout.runs);
-    Suffix s = no_suffix();
-    for (i64 run = begin; run < end; run++) s = extended(s, sums[run]);
-    s = block_scan(s, no_suffix(), [](Suffix a, Suffix b) { return extended(a, b); });
-    i64 best = 0;
-    for (i64 run = begin; run < end; run++) {
-        const Suffix longer = extended(s, sums[run]);
-        sums[run] = s;
-        s = longer;
-        if (stalls(s, z2)) best = min((run + 1) * layout.length, layout.size);
+// A block to each group of THREADS among a row's `items` sums.
+struct Item {
+    i64 row, group, index;
+
+    DEVICE explicit Item(i64 items) {
+        const i64 groups = divide_up(items, THREADS);
+        row = blockIdx.x / groups, group = blockIdx.x % groups;
+        index = group * THREADS + threadIdx.x;
     }
-    if (best) atomicMax(&counts[blockIdx.x], best);
+};
+
+KERNEL sum_groups(const Suffix* sums, i64 items, Suffix* totals) {
+    const Item item(items);
+    const Suffix mine = item.index < items ? sums[item.row * items + item.index] : no_suffix();
+    const Suffix total = block_reduce(mine, Extend{});
+    if (threadIdx.x == 0) totals[blockIdx.x] = total;
 }
 
-KERNEL test_runs(const Value* y, Runs layout, const double* cutoffs, const i64* anchors,
-                 double sign, double z2, const Suffix* sums, i64* counts) {
-    const Run run(y, layout, cutoffs);
-    // Other threads may be raising the count, which only lets this one skip more.
-    if (run.begin >= run.end || run.end <= *(volatile i64*)&counts[run.row]) return;
-    i64 best = 0;
-    run.walk(sums[thread_in_grid()], anchors[run.row], sign, [&](Suffix s, i64 length) {
-        if (stalls(s, z2)) best = length;
+// Extends the sum of each item, of `length` values, back to the end of its row, and tests that
+// suffix. `totals` are the groups' sums after the same, or null if a row has one group.
+KERNEL scan_groups(Suffix* sums, i64 items, const Suffix* totals, i64 length, i64 size, double z2,
+                   i64* counts) {
+    const Item item(items);
+    const i64 at = item.row * items + item.index;
+    const Suffix mine = item.index < items ? sums[at] : no_suffix();
+    const Suffix before = item.group ? totals[blockIdx.x - 1] : no_suffix();
+    const Suffix suffix = extended(block_scan(mine, before, Extend{}), mine);
+    if (item.index < items) sums[at] = suffix;
+    const i64 end = min((item.index + 1) * length, size);
+    const i64 stall = block_reduce(stalls(suffix, z2) ? end : 0, Longer{});
+    if (threadIdx.x == 0 && stall) atomicMax(&counts[item.row], stall);
+}
+
+// `suffixes` end with each tile. It may be null if a row has one tile.
+KERNEL test_tiles(const Value* y, i64 rows, i64 size, i64 tiles, i64 run, const double* cutoffs,
+                  const i64* anchors, double sign, double z2, const Suffix* suffixes, i64* counts) {
+    if (warp_in_grid() >= rows * tiles) return;
+    const Tile tile(y, size, tiles, run, cutoffs, anchors, sign);
+    // Other warps may be raising the count, so the lanes must agree on one reading of it.
+    if (tile.end <= from_lane(*(volatile i64*)&counts[tile.row], 0)) return;
+    Suffix s = no_suffix();
+    if (tile.begin) {
+        s = suffixes[warp_in_grid() - 1];
+        const Suffix longer = suffixes[warp_in_grid()];
+        if (s.scale == longer.scale && falls_throughout(s, longer, tile.trimmed, z2)) return;
+    }
+    tile.load();
+    const Suffix scanned = warp_scan(tile.sum_of_lane(), Extend{});
+    const Suffix earlier = from_lane(scanned, (lane_in_warp() + WARP - 1) % WARP);
+    i64 stall = 0;
+    tile.walk(lane_in_warp() ? extended(s, earlier) : s, [&](Suffix suffix, i64 length) {
+        if (stalls(suffix, z2)) stall = length;
     });
-    if (best) atomicMax(&counts[run.row], best);
+    stall = warp_reduce(stall, Longer{});
+    if (lane_in_warp() == 0 && stall) atomicMax(&counts[tile.row], stall);
 }

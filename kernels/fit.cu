@@ -1,43 +1,52 @@
-// Fits to whole rows. A block summarises one part of a row, and another joins the row's parts.
-#include "lines.cuh"
+// Fits to whole rows. A warp summarises each part of a row, and threads then join the parts.
+#include "summarise.cuh"
 
-// Positions are x, whose rows are `x_step` apart; or, if the rows are ring buffers, follow from
-// their counts in `pushed`; or else are 0, 1, 2 and so on. `cutoffs` may be null.
-KERNEL summarise_parts(const Value* y, i64 size, i64 parts, const double* cutoffs, const double* x,
-                       i64 x_step, const i64* pushed, Summary* summaries) {
-    const i64 row = blockIdx.x / parts, part = blockIdx.x % parts;
-    const i64 length = (size + parts - 1) / parts, count = pushed ? pushed[row] : size;
+// The rows of x are `x_step` apart. With `pushed`, the rows are ring buffers that have taken that
+// many values. `cutoffs` may be null.
+KERNEL summarise_parts(const Value* y, const double* x, i64 x_step, i64 rows, i64 size, i64 parts,
+                       i64 length, const double* cutoffs, const i64* pushed, Summary* summaries) {
+    const i64 row = warp_in_grid() / parts;
+    if (row >= rows) return;
+    const Series series{y + row * size, x + row * x_step, 0};
     const Summary summary =
-        summarise(y + row * size, part * length, min(min(size, count), (part + 1) * length),
-                  cutoffs ? cutoffs[row] : LARGEST,
-                  [=](i64 i) { return x ? x[row * x_step + i] : step_in(i, size, count); });
-    if (threadIdx.x == 0) summaries[blockIdx.x] = summary;
+        summarise_part(series, size, pushed ? pushed[row] : size, warp_in_grid() - row * parts,
+                       (int)length, cutoffs ? cutoffs[row] : LARGEST);
+    if (lane_in_warp() == 0) summaries[warp_in_grid()] = summary;
 }
 
-DEVICE Summary of_row(const Summary* summaries, i64 parts) {
-    if (parts == 1) return summaries[blockIdx.x];
-    Summary mine{};
+DEVICE Summary joined(const Summary* summaries, i64 count) {
+    Summary all = summaries[0];
 #pragma unroll 1
-    for (i64 part = threadIdx.x; part < parts; part += THREADS)
-        mine = join(mine, summaries[blockIdx.x * parts + part]);
-    return block_summary(mine);
+    for (i64 i = 1; i < count; i++) all = join(all, summaries[i]);
+    return all;
 }
 
-KERNEL write_fits(const Summary* summaries, i64 size, i64 parts, const i64* pushed, i64* counts,
-                  double* fields) {
-    const Summary all = of_row(summaries, parts);
-    const i64 count = pushed ? pushed[blockIdx.x] : size, held = min(count, size);
-    if (threadIdx.x == 0)
-        write_trend(counts, fields, gridDim.x, blockIdx.x, all.line, held - all.finite,
-                    (double)(count - held));
+// Joins the parts of each row, GROUP at a time.
+KERNEL join_parts(const Summary* summaries, i64 rows, i64 parts, Summary* fewer) {
+    const i64 groups = divide_up(parts, GROUP), row = thread_in_grid() / groups;
+    if (row >= rows) return;
+    const i64 first = (thread_in_grid() - row * groups) * GROUP;
+    fewer[thread_in_grid()] = joined(summaries + row * parts + first, min(parts - first, (i64)GROUP));
+}
+
+KERNEL write_fits(const Summary* summaries, i64 rows, i64 parts, i64 size, const i64* pushed,
+                  i64* counts, double* fields) {
+    const i64 row = thread_in_grid();
+    if (row >= rows) return;
+    const Summary all = joined(summaries + row * parts, parts);
+    const i64 count = pushed ? pushed[row] : size, held = min(count, size);
+    const double origin = UNEVEN ? 0.0 : (double)(count - held);
+    write_trend(counts, fields, rows, row, all.line, held - all.finite, origin);
 }
 
 // Continues each stream's total with its row.
-KERNEL append_fits(const Summary* summaries, i64 size, i64 parts, Line* totals, i64* pushed) {
-    const Line later = of_row(summaries, parts).line;
-    if (threadIdx.x) return;
-    totals[blockIdx.x] = merge(totals[blockIdx.x], shifted(later, (double)pushed[blockIdx.x]));
-    pushed[blockIdx.x] += size;
+KERNEL append_fits(const Summary* summaries, i64 rows, i64 parts, i64 size, Line* totals,
+                   i64* pushed) {
+    const i64 row = thread_in_grid();
+    if (row >= rows) return;
+    const Line later = joined(summaries + row * parts, parts).line;
+    totals[row] = merge(totals[row], shifted(later, UNEVEN ? 0.0 : (double)pushed[row]));
+    pushed[row] += size;
 }
 
 KERNEL write_totals(const Line* totals, const i64* pushed, i64 rows, i64* counts, double* fields) {

@@ -2,7 +2,31 @@
 
 constexpr double LARGEST = 1.7976931348623157e308;
 
-DEVICE bool is_kept(double y, double ceiling) { return y <= ceiling && y >= -LARGEST; }
+// By its bits, as float64 comparisons are as scarce as float64 arithmetic.
+DEVICE bool is_finite(double y) { return (u32)__double2hiint(y) << 1 < 0xffe00000u; }
+DEVICE bool is_kept(double y, double ceiling) { return is_finite(y) && y <= ceiling; }
+
+DEVICE Sums operator+(Sums a, Sums b) {
+    return {a.n + b.n, a.x + b.x, a.xx + b.xx, a.r + b.r, a.xr + b.xr, a.rr + b.rr};
+}
+
+// Whether a sum of squares, and what is computed from it, is safe from underflow and overflow.
+DEVICE bool is_moderate(double squares) { return 1e-200 < squares && squares < 1e200; }
+
+// Values at the positions x if the program is UNEVEN, and else at `first`, `first + 1` and so on.
+struct Series {
+    const Value* y;
+    const double* x;
+    i64 first;
+
+    DEVICE Series from(i64 i) const { return {y + i, UNEVEN ? x + i : x, first + i}; }
+    DEVICE double value(i64 i) const { return to_double(y[i]); }
+    DEVICE double position(i64 i) const { return UNEVEN ? x[i] : (double)(first + i); }
+
+    DEVICE Line single(i64 i, double ceiling = LARGEST) const {
+        return is_kept(value(i), ceiling) ? point(position(i), value(i)) : Line{};
+    }
+};
 
 // The fit to the kept values, and how many values were finite, kept or not.
 struct Summary {
@@ -11,29 +35,6 @@ struct Summary {
 };
 
 DEVICE Summary join(Summary a, Summary b) { return {merge(a.line, b.line), a.finite + b.finite}; }
-
-DEVICE Summary block_summary(Summary mine) {
-    return block_reduce(mine, [](Summary a, Summary b) { return join(a, b); });
-}
-
-// Of y[begin] to y[end - 1], at the positions x(i). The whole block must call.
-template <class Position>
-DEVICE Summary summarise(const Value* y, i64 begin, i64 end, double ceiling, Position x) {
-    Summary mine{};
-#pragma unroll 1
-    for (i64 i = begin + threadIdx.x; i < end; i += THREADS) {
-        const double value = to_double(y[i]);
-        mine.finite += is_kept(value, LARGEST);
-        if (is_kept(value, ceiling)) mine.line = merge(mine.line, point(x(i), value));
-    }
-    return block_summary(mine);
-}
-
-// The number of the step whose value is in a slot of a ring buffer, after `count` steps.
-DEVICE double step_in(i64 slot, i64 capacity, i64 count) {
-    const i64 head = count % capacity;
-    return (double)(count - head + slot - (slot < head ? 0 : capacity));
-}
 
 // Fills column `at` of the two tables, `width` wide, that a Trend is made from.
 // Without `counts`, only the slope is wanted.

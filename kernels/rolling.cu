@@ -1,69 +1,135 @@
-// Untrimmed rolling fits. A thread takes one window's line from the tree, then slides sums of the
-// residuals from it. Where sliding has cancelled too many digits, it goes back to the tree.
-#include "tree.cuh"
+// Untrimmed rolling fits, from sums of the residuals about a line through each segment's shared
+// values, which lies close to all of the segment's fits. The window that starts at value i goes in
+// column `i + window - 1`. cores[tile + 1] summarises a tile's covered values, if there are any.
+#include "segments.cuh"
 
-class Slider {
-    Line base;
-    Sums sums;
-    double all_xx, all_rr, all_r;  // of every term so far, whichever its sign
+// From the summaries of `length` tiles of values to those of twice as many, and one more if `odd`.
+KERNEL widen_spans(const Summary* tiles, const Summary* spans, i64 count, i64 length, i64 odd,
+                   Summary* wider) {
+    const i64 i = thread_in_grid();
+    if (i >= count) return;
+    const Summary both = join(spans[i], spans[i + length]);
+    wider[i] = odd ? join(both, tiles[i + 2 * length]) : both;
+}
 
-public:
-    DEVICE explicit Slider(Line line)
-        : base(line),
-          sums{line.n, 0, line.spread, 0, 0, line.norm * line.norm},
-          all_xx(sums.xx),
-          all_rr(sums.rr),
-          all_r(line.norm) {}
-
-    // The weight is 1 for a value that enters and -1 for one that leaves.
-    DEVICE void move(i64 at, double y, double weight) {
-        if (!is_kept(y, LARGEST)) return;
-        const double dx = (double)at - base.x0, x = dx - base.centre;
-        const double r = residual(dx, y, base.y0, base.slope) - fma(base.correction, x, base.level);
-        sums = {sums.n + weight,        fma(weight, x, sums.x),      fma(weight * x, x, sums.xx),
-                fma(weight, r, sums.r), fma(weight * x, r, sums.xr), fma(weight * r, r, sums.rr)};
-        all_xx = fma(x, x, all_xx);
-        all_rr = fma(r, r, all_rr);
-        all_r += fabs(r);
-    }
-
-    // Whether `line` has been set, with at most four digits lost and no underflow or overflow.
-    DEVICE bool read(Line& line) const {
-        const Line off = from_sums(0.0, 0.0, 0.0, sums);
-        line = base;
-        line.n = off.n, line.spread = off.spread, line.norm = off.norm;
-        line.level += fma(base.correction, off.centre, off.level);
-        line.correction += off.correction;
-        line.centre += off.centre;
-        const bool precise = 1e-100 < all_r && all_r < 1e100 && off.norm * off.norm > 1e-4 * all_rr;
-        return off.n >= 3 && off.spread > 1e-4 * all_xx && (precise || all_r == 0);
-    }
+struct Moments {
+    double r, xr;
+    DEVICE Moments operator+(Moments other) const { return {r + other.r, xr + other.xr}; }
 };
 
-// LANES neighbouring threads take turns along a stretch of STRETCH windows, so that together they
-// write whole sectors of memory.
-KERNEL rolling_fits(const Value* y, Line* nodes, i64 rows, i64 size, i64 window, i64 stretches,
-                    i64* counts, double* fields) {
-    const i64 group = thread_in_grid() / LANES, row = group / stretches;
-    if (row >= rows) return;
-    const i64 first = row * size + window - 1 + group % stretches * STRETCH + threadIdx.x % LANES;
-    const i64 end = min(first + STRETCH, (row + 1) * size);
-    Slider slider(Line{});
-#pragma unroll 1
-    for (i64 last = first; last < end; last += LANES) {
-        if (last > first) {
+// Slopes alone, where every value is finite. Other tiles are listed in `pending`, after a count.
+KERNEL finite_slopes(const Value* y, i64 size, i64 tiles, i64 window, i64 run, i64 lanes,
+                     i64 covered, const Summary* cores, double per_spread, double* out,
+                     u64* pending) {
+    __shared__ double of_warp[THREADS / WARP][WARP * RUN];
+    const i64 tile = warp_in_grid();
+    if (tile >= tiles) return;
+    const Segment segment({y, nullptr, 0}, size, tile, window, run, lanes, covered);
+    const double y0 = segment.value(segment.left);
+    const double chord = (segment.value(segment.right) - y0) / (segment.right - segment.left);
+    Moments core{}, moments[RUN] = {};
+    if (covered) {
+        const Sums sums = to_sums(cores[tile + 1].line, segment.position(segment.left), y0, chord);
+        core = {cores[tile + 1].finite == covered ? sums.r : NOT_A_NUMBER, sums.xr};
+    }
+    segment.sum_windows(moments, core, [&](Moments sum, int i, int k) {
+        const double dx = (double)(i - segment.left) + k;
+        const double r = fma(-chord, dx, segment.value(i + k) - y0);
+        return Moments{sum.r + r, fma(dx, r, sum.xr)};
+    });
+
+    // Through shared memory, so that the stores are coalesced.
+    double* slopes = of_warp[threadIdx.x / WARP];
+    const double centre = 0.5 * (2 * (segment.first - segment.left) + segment.window - 1);
+    bool finite = true;
 #pragma unroll
-            for (int back = 0; back < LANES; back++) {
-                slider.move(last - back, to_double(y[last - back]), 1.0);
-                slider.move(last - back - window, to_double(y[last - back - window]), -1.0);
+    for (int k = 0; k < RUN; k++) {
+        if (k >= run) continue;
+        const double slope = fma(fma(-(centre + k), moments[k].r, moments[k].xr), per_spread, chord);
+        slopes[segment.first + k] = slope;
+        finite &= is_finite(slope);
+    }
+    __syncwarp();
+    for (int i = lane_in_warp(); i < WARP * run && segment.has_window(i); i += WARP)
+        out[segment.series.first + i + window - 1] = slopes[i];
+    if (__ballot_sync(ALL_LANES, !finite) && lane_in_warp() == 0)
+        pending[1 + atomicAdd(pending, 1ULL)] = tile;
+}
+
+struct Reference {
+    double x0, y0, slope;
+};
+
+// Any line will do, as each fit is checked. A near one makes the check pass.
+DEVICE Reference reference_of(const Segment& segment, const Line& core) {
+    if (core.n) return {core.x0, core.y0, core.slope + core.correction};
+    int left = segment.left + segment.covered, right = segment.right;
+    while (left < right && !is_finite(segment.value(left))) left++;
+    while (left < right && !is_finite(segment.value(right))) right--;
+    const double x0 = segment.position(left), y0 = segment.value(left);
+    const double chord = (segment.value(right) - y0) / (segment.position(right) - x0);
+    return {x0, is_finite(y0) ? y0 : 0.0, is_finite(chord) ? chord : 0.0};
+}
+
+// Added to the squares of residuals that are not all zero, so that they cannot underflow to it.
+constexpr double NOT_ZERO = 1e-300;
+
+// Whether at most seven digits have cancelled, and no square has underflowed or overflowed.
+DEVICE bool is_accurate(const Line& line, const Sums& sums) {
+    if (sums.n == 0) return true;
+    if (sums.rr == 0) return line.spread > 1e-7 * sums.xx;
+    return is_moderate(sums.rr) && line.norm * line.norm * line.spread > 1e-7 * sums.rr * sums.xx;
+}
+
+// Slow and sure. The values from `from` to `to` are left to `core`.
+__device__ __noinline__ Line merge_window(Series series, int begin, int from, int to, int end,
+                                          Line core) {
+#pragma unroll 1
+    for (int i = begin; i < end; i = i + 1 == from ? to : i + 1)
+        if (is_finite(series.value(i))) core = merge(core, series.single(i));
+    return core;
+}
+
+// Of the tiles in `pending`, or all if that is null. Without `counts`, only the slope is wanted.
+KERNEL rolling_fits(const Value* y, const double* x, i64 size, i64 tiles, i64 window, i64 run,
+                    i64 lanes, i64 covered, const Summary* cores, const u64* pending, i64* counts,
+                    double* fields) {
+    __shared__ Sums of_warp[THREADS / WARP][WARP * RUN];
+    Sums* sums = of_warp[threadIdx.x / WARP];
+    const i64 jobs = pending ? (i64)pending[0] : tiles;
+#pragma unroll 1
+    for (i64 job = warp_in_grid(); job < jobs; job += threads_in_grid() / WARP) {
+        const i64 tile = pending ? (i64)pending[1 + job] : job;
+        const Segment segment({y, x, 0}, size, tile, window, run, lanes, covered);
+        const auto core = [&] { return covered ? cores[tile + 1].line : Line{}; };
+        const Reference mine = reference_of(segment, core());
+        Sums base{};
+        if (const Line line = core(); line.n) {
+            base = to_sums(line, mine.x0, mine.y0, mine.slope);
+            base.rr += line.norm || base.r || base.xr ? NOT_ZERO : 0.0;
+        }
+        segment.sum_windows(sums + segment.first, base, [&](Sums s, int i, int k) {
+            const double value = segment.value(i + k), dx = segment.position(i + k) - mine.x0;
+            if (!is_finite(value)) return s;
+            const double r = residual(dx, value, mine.y0, mine.slope);
+            return s + Sums{1, dx, dx * dx, r, dx * r, fma(r, r, r ? NOT_ZERO : 0.0)};
+        });
+        __syncwarp();
+
+        // The lanes now take turns along the tile, so that the stores are coalesced.
+#pragma unroll 1
+        for (int i = lane_in_warp(); i < WARP * segment.run; i += WARP) {
+            const auto [x0, y0, slope] = from_lane(mine, i / segment.run);
+            if (!segment.has_window(i)) continue;
+            Line line = from_sums(x0, y0, slope, sums[i]);
+            if (!is_accurate(line, sums[i])) {
+                const int from = segment.left + 1, end = i + segment.window;
+                line = merge_window(segment.series, i, from, from + segment.covered, end, core());
             }
+            const i64 start = segment.series.first + i;
+            write_trend(counts, fields, size, start + window - 1, line, window - (i64)line.n,
+                        UNEVEN ? 0.0 : (double)start);
         }
-        Line line;
-        if (last == first || !slider.read(line)) {
-            line = Tree{y, nullptr, nodes}.range(last + 1 - window, last + 1);
-            slider = Slider(line);
-        }
-        write_trend(counts, fields, rows * size, last, line, window - (i64)line.n,
-                    (double)(last + 1 - window));
+        __syncwarp();
     }
 }

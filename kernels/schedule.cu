@@ -2,10 +2,20 @@
 // memory, so the host need not wait for it and a captured graph can replay it.
 #include "losses.cuh"
 #include "select.cuh"
+#include "summarise.cuh"
 
 // There is only one block, so the compiler need not save registers for others.
 #undef KERNEL
 #define KERNEL extern "C" __global__ void __launch_bounds__(THREADS, 1)
+
+// The warps take the parts of the window in turn. The whole block must call.
+DEVICE Line fit_window(const double* ring, i64 size, i64 count, double ceiling) {
+    Line line{};
+#pragma unroll 1
+    for (i64 part = threadIdx.x / WARP; part <= divide_up(size, PART); part += THREADS / WARP)
+        line = merge(line, summarise_part({ring}, size, count, part, PART, ceiling).line);
+    return block_join(line, [](Line a, Line b) { return merge(a, b); });
+}
 
 // The whole block must call. `plain` is set to the untrimmed fit.
 DEVICE bool is_plateau(const double* ring, i64 count, const Policy& policy, Line& plain) {
@@ -13,8 +23,7 @@ DEVICE bool is_plateau(const double* ring, i64 count, const Policy& policy, Line
 #pragma unroll 1
     for (int trimmed = 0; trimmed <= (policy.quantile < 1); trimmed++) {
         const double ceiling = trimmed ? block_select(ring, size, policy.quantile) : LARGEST;
-        const auto position = [=](i64 slot) { return step_in(slot, size, count); };
-        const Line line = summarise(ring, 0, size, ceiling, position).line;
+        const Line line = fit_window(ring, size, count, ceiling);
         if (!trimmed) plain = line;
         if (shows_progress(line, policy.score, policy.least_fall)) return false;
     }

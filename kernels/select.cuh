@@ -2,12 +2,30 @@
 #include "lines.cuh"
 
 constexpr int BINS = 256, FIRST_SHIFT = 56;
-constexpr u64 SIGN = 1ULL << 63;
+constexpr u64 SIGN = 1ULL << 63, NO_KEY = ~0ULL;
 
-// Integers in the order of the finite values. Adding zero gives -0 the key of +0.
+// Integers in the order of the finite values, and then NO_KEY. Adding zero gives -0 the key of +0.
 DEVICE u64 key_of(double value) {
     const u64 bits = __double_as_longlong(value + 0.0);
-    return bits & SIGN ? ~bits : bits | SIGN;
+    return !is_finite(value) ? NO_KEY : bits & SIGN ? ~bits : bits | SIGN;
+}
+
+template <class Index>
+DEVICE Index keys_below(const u64* sorted, Index size, u64 key) {
+    Index low = 0, high = size;
+    while (low < high) {
+        const Index middle = (low + high) / 2;
+        if (sorted[middle] < key)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+// A quantile's index among this many ascending values, or -1 if there are none.
+DEVICE i64 rank_among(i64 count, double quantile) {
+    return count ? (i64)rank_position((double)count, quantile) : -1;
 }
 
 // The bytes found so far, and the rank among the keys that share them: -1 if none is finite.
@@ -27,9 +45,8 @@ DEVICE void tally(const Value* y, i64 begin, i64 end, u64 prefix, int shift, u32
     for (int bin = threadIdx.x; bin < BINS; bin += THREADS) bins[bin] = 0;
     __syncthreads();
     for (i64 i = begin + threadIdx.x; i < end; i += THREADS) {
-        const double value = to_double(y[i]);
-        const u64 digit = (key_of(value) ^ prefix) >> shift;
-        if (is_kept(value, LARGEST) && digit < BINS) atomicAdd(&bins[digit], 1u);
+        const u64 key = key_of(to_double(y[i])), digit = (key ^ prefix) >> shift;
+        if (key != NO_KEY && digit < BINS) atomicAdd(&bins[digit], 1u);
     }
     __syncthreads();
 }
@@ -40,10 +57,7 @@ DEVICE Search narrow(Search search, const Count* bins, int shift, double quantil
     const int first = threadIdx.x * (BINS / THREADS), last = first + BINS / THREADS;
     i64 mine = 0;
     for (int bin = first; bin < last; bin++) mine += bins[bin];
-    if (shift == FIRST_SHIFT) {
-        const i64 finite = block_sum(mine);
-        search.rank = finite ? (i64)rank_position((double)finite, quantile) : -1;
-    }
+    if (shift == FIRST_SHIFT) search.rank = rank_among(block_sum(mine), quantile);
     i64 rank = search.rank - block_scan(mine, 0LL, [](i64 a, i64 b) { return a + b; });
     if (threadIdx.x == 0) found = {0, -1};
     __syncthreads();

@@ -8,7 +8,7 @@ import pytest
 
 import fastslope as fs
 from fastslope._control.cuda import plateau as schedule
-from fastslope._stats.cuda import rolling, series
+from fastslope._stats.cuda import counts, fits, rolling, select, wavelet
 from fastslope._stats.cuda.statistics import BLOCK, WARP, program
 from tests import oracle
 from tests.cuda import fake_cupy
@@ -21,11 +21,12 @@ from tests.test_cuda_arrays import interface_only
 from tests.test_series import FUNCTIONS
 
 PROGRAMS = {
-    "fit": lambda dtype: [program("fit.cu", dtype, WARP)],
+    "fit": lambda dtype: [fits.fit_program(dtype, uneven) for uneven in (False, True)],
     "select": lambda dtype: [program("select.cu", dtype, n) for n in (WARP, BLOCK)],
-    "counts": lambda dtype: [series.counts_program(dtype, n) for n in (WARP, BLOCK)],
-    "rolling": lambda dtype: [rolling.sliding_program(dtype)],
-    "ranks": lambda dtype: [rolling.ranks_program(dtype)],
+    "counts": lambda dtype: [counts.counts_program(dtype)],
+    "rolling": lambda dtype: [rolling.rolling_program(dtype, uneven) for uneven in (False, True)],
+    "quantiles": lambda dtype: [rolling.quantiles_program(dtype, n) for n in (WARP, BLOCK)],
+    "wavelet": lambda dtype: [wavelet.wavelet_program(dtype, uneven) for uneven in (False, True)],
     "streams": lambda dtype: [program("streams.cu", dtype, n) for n in (WARP, BLOCK)],
 }
 
@@ -275,10 +276,10 @@ def test_work_is_ordered_after_its_input_on_a_side_stream():
 @pytest.fixture
 def small_parts(monkeypatch):
     """Makes a short series take the paths of a very long one."""
-    for name, size in [("FIT_PART", 16), ("SELECT_PART", 200), ("RUN", 1), ("MAX_RUNS", 700)]:
-        monkeypatch.setattr(series, name, size)
-    monkeypatch.setattr(series, "MAX_PARTS", 40)
-    monkeypatch.setattr(rolling, "BATCH", 300)
+    monkeypatch.setattr(fits, "PART", 4)
+    monkeypatch.setattr(select, "SHORTEST_PART", 200)
+    monkeypatch.setattr(counts, "SEARCHED", 100)
+    monkeypatch.setattr(wavelet, "BATCH", 300)
 
 
 @pytest.mark.usefixtures("small_parts")

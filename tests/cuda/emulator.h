@@ -106,6 +106,7 @@ inline float __uint_as_float(unsigned x) { return same_bits<float>(x); }
 inline unsigned __float_as_uint(float x) { return same_bits<unsigned>(x); }
 inline double __longlong_as_double(long long x) { return same_bits<double>(x); }
 inline long long __double_as_longlong(double x) { return same_bits<long long>(x); }
+inline int __double2hiint(double x) { return same_bits<long long>(x) >> 32; }
 inline double to_double(float x) { return x; }
 inline float half_bits_to_float(unsigned short bits) { return same_bits<_Float16>(bits); }
 inline unsigned short float_to_half_bits(float x) { return same_bits<unsigned short>((_Float16)x); }

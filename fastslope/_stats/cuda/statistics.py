@@ -18,6 +18,7 @@ Formula = tuple[Any, ...]  # a function, and the types of its parameters
 
 WARP, BLOCK = 32, 256
 LINE = len(Line._fields)
+PART = 4096  # the most values that a warp summarises at once
 FLOAT64 = np.dtype(np.float64)
 
 _FORMULAS: list[Formula] = [
@@ -42,20 +43,25 @@ def program(
     **names: Any,
 ) -> Program:
     """For values of `dtype`. Each of `names` is an integer constant or a NamedTuple class."""
+    names = {"UNEVEN": False, "PART": PART, **names}
     constants = {name: value for name, value in names.items() if isinstance(value, int)}
     structs = {name: record_dtype(names[name]) for name in names if name not in constants}
-    prelude = [f"constexpr int {name} = {value};\n" for name, value in constants.items()]
+    prelude = [f"constexpr int {name} = {value:d};\n" for name, value in constants.items()]
     prelude += [device_function(*formula) for formula in (*_FORMULAS, *formulas)]
     return Program(file, "".join(prelude), {"Value": dtype, **structs}, threads)
 
 
 def for_each(code: Program, device: Gpu, name: str, items: int, *arguments: Any) -> None:
     """Launches a thread for each item."""
-    code.launch(device, name, -(-items // code.threads), *arguments)
+    code.launch(device, name, divide_up(items, code.threads), *arguments)
+
+
+def divide_up(size: int, length: int) -> int:
+    return -(-size // length)
 
 
 def threads_for(size: int) -> int:
-    """For a block that reduces this many values: one warp needs the fewest merges."""
+    """For a block that works through this many values."""
     return WARP if size <= 512 else BLOCK
 
 

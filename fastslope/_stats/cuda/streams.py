@@ -9,7 +9,8 @@ import numpy as np
 from fastslope._core.devices import Array
 from fastslope._core.gpu import Gpu
 from fastslope._core.state import State
-from fastslope._stats.cuda.series import fit_rings, select_rows, summarise
+from fastslope._stats.cuda.fits import fit_program, fit_rings, summarise
+from fastslope._stats.cuda.select import select_rows
 from fastslope._stats.cuda.statistics import (
     BLOCK,
     LINE,
@@ -60,12 +61,12 @@ class Totals(_Store):
 
     def extend(self, values: Array) -> None:
         parts = summarise(self.device, values, None, 1.0, None)
-        code = program("fit.cu", values.dtype, WARP)
-        code.launch(self.device, "append_fits", len(values), *parts, *self.memory)
+        code = fit_program(values.dtype)
+        for_each(code, self.device, "append_fits", len(values), *parts, *self.memory)
 
     def trends(self) -> Tables:
         rows = len(self.lines)
-        code, tables = program("fit.cu", self.lines.dtype, WARP), trend_tables(self.device, rows)
+        code, tables = fit_program(self.lines.dtype), trend_tables(self.device, rows)
         for_each(code, self.device, "write_totals", rows, *self.memory, rows, *tables)
         return tables
 

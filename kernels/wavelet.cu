@@ -1,4 +1,4 @@
-// Rolling quantiles and trimmed rolling fits, by a wavelet matrix that is built as it is used.
+// Long rolling quantiles and trimmed rolling fits, by a wavelet matrix that is built as it is used.
 //
 // Each value gets its rank, which ties share. From the top bit of the ranks down, the sequence is
 // split stably into zeros and ones. A window's candidates stay one range of it, and follow the side
@@ -12,7 +12,7 @@ struct Query {
 
 KERNEL make_keys(const Value* y, i64 size, u64* keys) {
     const i64 i = thread_in_grid();
-    if (i < size) keys[i] = is_kept(to_double(y[i]), LARGEST) ? key_of(to_double(y[i])) : ~0ULL;
+    if (i < size) keys[i] = key_of(to_double(y[i]));
 }
 
 // Only values that are not finite have the bit `top`. Item i's bit goes in bits[i + 1], so that a
@@ -21,15 +21,7 @@ KERNEL make_ranks(const u64* keys, const u64* sorted, i64 size, int top, i64* ra
                   i64* bits) {
     const i64 i = thread_in_grid();
     if (i >= size) return;
-    i64 low = 0, high = size;
-    while (low < high) {
-        const i64 middle = (low + high) / 2;
-        if (sorted[middle] < keys[i])
-            low = middle + 1;
-        else
-            high = middle;
-    }
-    ranks[i] = keys[i] == ~0ULL ? 1LL << top : low;
+    ranks[i] = keys[i] == NO_KEY ? 1LL << top : keys_below(sorted, size, keys[i]);
     order[i] = i;
     bits[i + 1] = ranks[i] >> top;
 }
@@ -49,8 +41,7 @@ KERNEL start_queries(const i64* ones, i64 windows, i64 window, double quantile, 
     const i64 i = thread_in_grid();
     if (i >= windows) return;
     const i64 begin = i - ones[i], end = i + window - ones[i + window], finite = end - begin;
-    queries[i] = {begin,  end, finite ? (i64)rank_position((double)finite, quantile) : -1,
-                  finite, 0,   0};
+    queries[i] = {begin, end, rank_among(finite, quantile), finite, 0, 0};
 }
 
 KERNEL descend(const i64* ones, i64 size, i64 windows, Query* queries) {
@@ -76,21 +67,22 @@ KERNEL write_quantiles(const Value* y, const i64* order, const Query* queries, i
         out[i] = queries[i].finite ? to_double(y[order[queries[i].begin]]) : NOT_A_NUMBER;
 }
 
-KERNEL add_below(const Value* y, const i64* order, Line* nodes, const Query* queries, i64 windows,
-                 Line* lines) {
+KERNEL add_below(const Value* y, const double* x, const i64* order, Line* nodes,
+                 const Query* queries, i64 windows, Line* lines) {
     const i64 i = thread_in_grid();
     if (i >= windows || queries[i].below_begin == queries[i].below_end) return;
-    lines[i] =
-        merge(lines[i], Tree{y, order, nodes}.range(queries[i].below_begin, queries[i].below_end));
+    const Tree tree{{y, x, 0}, order, nodes};
+    lines[i] = merge(lines[i], tree.range(queries[i].below_begin, queries[i].below_end));
 }
 
 // What is left of each range is the quantile and its ties. Window i goes in column `first + i`.
-KERNEL write_trimmed(const Value* y, const i64* order, Line* nodes, const Query* queries,
-                     i64 windows, const Line* lines, i64 window, i64 width, i64 first, i64* counts,
-                     double* fields) {
+KERNEL write_trimmed(const Value* y, const double* x, const i64* order, Line* nodes,
+                     const Query* queries, i64 windows, const Line* lines, i64 window, i64 width,
+                     i64 first, i64* counts, double* fields) {
     const i64 i = thread_in_grid();
     if (i >= windows) return;
-    const Line line =
-        merge(lines[i], Tree{y, order, nodes}.range(queries[i].begin, queries[i].end));
-    write_trend(counts, fields, width, first + i, line, window - queries[i].finite, (double)i);
+    const Tree tree{{y, x, 0}, order, nodes};
+    const Line line = merge(lines[i], tree.range(queries[i].begin, queries[i].end));
+    write_trend(counts, fields, width, first + i, line, window - queries[i].finite,
+                UNEVEN ? 0.0 : (double)i);
 }

@@ -1,0 +1,82 @@
+"""Fits to whole rows."""
+
+from typing import Any
+
+import numpy as np
+
+from fastslope._compile.cuda.program import Program
+from fastslope._core.devices import Array
+from fastslope._core.gpu import Gpu
+from fastslope._stats.cuda.correlation import revised
+from fastslope._stats.cuda.select import select_rows
+from fastslope._stats.cuda.statistics import (
+    LINE,
+    PART,
+    WARP,
+    Tables,
+    divide_up,
+    for_each,
+    program,
+    trend_tables,
+)
+
+SUMMARY = LINE + 1  # words in the struct
+GROUP = 16  # summaries that one thread joins
+
+
+def fit_program(dtype: Any, uneven: bool = False) -> Program:
+    return program("fit.cu", dtype, 128, UNEVEN=uneven, GROUP=GROUP)
+
+
+def summarise_parts(
+    device: Gpu, series: Array, x: Array, length: int, cutoffs: Array = None, pushed: Array = None
+) -> Array:
+    """The summaries of each `length` values in the rows of a contiguous array."""
+    rows, size = series.shape
+    parts = max(divide_up(size, length), 1) + (pushed is not None)
+    x_step = size if x is not None and len(x) > 1 else 0
+    summaries = device.xp.empty((rows, parts, SUMMARY), np.float64)
+    arguments = (series, x, x_step, rows, size, parts, length, cutoffs, pushed, summaries)
+    code = fit_program(series.dtype, x is not None)
+    for_each(code, device, "summarise_parts", rows * parts * WARP, *arguments)
+    return summaries
+
+
+def summarise(
+    device: Gpu, series: Array, x: Array, quantile: float, pushed: Array
+) -> tuple[Array, int, int, int]:
+    """A few summaries for each row, the number of rows, how many each has, and a row's size."""
+    xp, (rows, size) = device.xp, series.shape
+    series, x = xp.ascontiguousarray(series), None if x is None else xp.ascontiguousarray(x)
+    cutoffs = select_rows(device, series, quantile) if quantile < 1 else None
+    summaries = summarise_parts(device, series, x, PART, cutoffs, pushed)
+    while (parts := summaries.shape[1]) > GROUP:
+        code, groups = fit_program(series.dtype, x is not None), divide_up(parts, GROUP)
+        fewer = xp.empty((rows, groups, SUMMARY), np.float64)
+        for_each(code, device, "join_parts", rows * groups, summaries, rows, parts, fewer)
+        summaries = fewer
+    return summaries, rows, parts, size
+
+
+def fit(device: Gpu, series: Array, x: Array, quantile: float, correlated: bool = False) -> Tables:
+    tables = fit_rings(device, series, x, quantile, None)
+    if not correlated:
+        return tables
+    series = device.xp.ascontiguousarray(series)
+    cutoffs = select_rows(device, series, quantile) if quantile < 1 else None
+    return revised(device, series, x, cutoffs, tables)
+
+
+def fit_rings(device: Gpu, series: Array, x: Array, quantile: float, pushed: Array) -> Tables:
+    """With `pushed`, each row is a ring buffer that has taken that many values."""
+    code, tables = fit_program(series.dtype, x is not None), trend_tables(device, len(series))
+    summaries = summarise(device, series, x, quantile, pushed)
+    for_each(code, device, "write_fits", len(series), *summaries, pushed, *tables)
+    return tables
+
+
+def probability_negative(device: Gpu, slope: Array, stderr: Array) -> Array:
+    out = device.xp.empty(slope.shape, np.float64)
+    code, inputs = fit_program(out.dtype), map(device.xp.ascontiguousarray, (slope, stderr))
+    for_each(code, device, "probability_negative", out.size, *inputs, out.size, out)
+    return out
