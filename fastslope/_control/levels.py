@@ -1,12 +1,12 @@
 """Where a few losses lie and how widely, in terms that no spike can move."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from fastslope._core.state import saved_array
+from fastslope._core.state import Field, saved_array, value
 
 
 def median(values: Iterable[float]) -> float:
@@ -26,15 +26,33 @@ def level_and_spread(values: Iterable[float]) -> tuple[float, float]:
     return level, spread
 
 
+def trimmed_mean(values: Iterable[float]) -> float:
+    """Without the lowest and the highest eighth."""
+    ordered = sorted(values)
+    tail = len(ordered) // 8
+    return sum(ordered[tail : len(ordered) - tail]) / (len(ordered) - 2 * tail)
+
+
+def scatter(values: Sequence[float]) -> float:
+    """About the standard deviation of the noise, whatever the trend, and at least the rounding."""
+    bends = [abs(a - 2 * b + c) for a, b, c in zip(values, values[1:], values[2:], strict=False)]
+    return max(median(bends or [0.0]) / 1.65, abs(values[-1]) * 2.0**-22)
+
+
 def rounding(*values: float) -> float:
     """How far rounding errors alone may move losses like these."""
     single = all(math.ldexp(math.frexp(value)[0], 24).is_integer() for value in values)
     return abs(values[0]) * (2.0**-20 if single else 2.0**-42)
 
 
-def saved_floats(name: str, array: Any, most: int) -> list[float]:
+def saved_floats(label: str, array: Any, most: int) -> list[float]:
     """A state's short series, checked."""
-    values = saved_array(name, array, (len(array),), np.float64)
+    values = saved_array(label.removeprefix("state's "), array, (len(array),), np.float64)
     if len(values) > most:
-        raise ValueError(f"state's {name} holds {len(values):,} values, but at most {most:,} fit")
+        raise ValueError(f"{label} holds {len(values):,} values, but at most {most:,} fit")
     return values.tolist()
+
+
+def floats(attribute: str, most: int) -> Field:
+    """A saved list of numbers."""
+    return value(attribute, saved_floats, most, plain=lambda values: np.array(values, np.float64))

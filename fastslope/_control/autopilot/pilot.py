@@ -1,116 +1,140 @@
-"""Schedules the rate, rolls back and stops, with nothing to tune."""
+"""Finds a rate, schedules it, rolls back and stops, with nothing to tune."""
 
-import copy
-import math
 from collections.abc import Callable, Mapping
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, ClassVar
 
-import numpy as np
-
-from fastslope._control.autopilot.decider import Decider
-from fastslope._control.autopilot.readback import CAPACITY, Readback
+from fastslope._control.autopilot.decider import LARGEST, Decider
+from fastslope._control.autopilot.readback import Readback
+from fastslope._control.autopilot.settings import PilotOptions
 from fastslope._control.autopilot.snapshots import Snapshots
-from fastslope._control.autopilot.stages import Stages
 from fastslope._control.autopilot.watch import Watch
 from fastslope._control.divergence import DivergenceDetector
 from fastslope._control.events import Event
-from fastslope._control.levels import saved_floats
 from fastslope._control.rates import Rates
 from fastslope._core import checks
+from fastslope._core.atomic import uninterrupted
 from fastslope._core.distributed import AllReduce, Ranks
 from fastslope._core.inputs import HOST_SCALARS
-from fastslope._core.state import Commit, State, Stateful
-
-_LOWEST = -math.inf
+from fastslope._core.state import Commit, State, Stateful, part, together
 
 
 class Autopilot(Stateful):
-    """Drives `optimizer.lr` from the losses: drops it on a plateau, rolls back, and stops.
+    """Drives `optimizer.lr` from the losses: it searches for a rate, trains, anneals and stops.
 
     Create it when the weights are the ones to start from, and call `step(loss)` after each
-    `optimizer.step`. Start too high rather than too low: the rate is never raised.
+    `optimizer.step`. Any rate will do to begin with. A run that diverges is rolled back.
 
     Args:
         optimizer: A fastslope optimizer or, with `save` and `restore`, any object with an `lr`
             or a torch optimizer.
         lr: The first rate, if there is no optimizer. Read the current one from `pilot.lr`.
-        patience: The plateau test's window. By default it is 2,000 losses and shortens after a
-            drop, or it is 10 validations.
-        factor: What a drop multiplies the rate by.
-        min_lr: The lowest rate. The default is a thousandth of the rate at the first drop.
-        probability, quantile_discard, min_improvement, warmup, mode: As in `PlateauScheduler`.
-        monitor: "validation" lets the values given to `validate` drive the schedule.
-        restarts: How often a young run that is not diverging may be started over.
+        steps: The budget, which every call of `step` counts against. Without one, the plateau
+            test decides when to anneal and when to stop.
+        restarts: How often the search may start over from the first weights. With 0 the given
+            rate is trusted.
+        patience: The plateau test's window. By default it is 2,000 losses and grows with the
+            run, or it is 10 validations.
+        factor: What a plateau multiplies the rate by.
+        min_lr: The lowest rate. The default is a thousandth of the highest that has worked.
+        warmup: How many first steps, or validations, leave the rate to you.
+        probability, quantile_discard, min_improvement, mode: As in `PlateauScheduler`.
+        monitor: "validation" lets the values given to `validate` lower the rate, stop the run and
+            choose the final weights.
         detector: A `DivergenceDetector` whose options to use.
         save: Returns the state of whatever else a rollback must undo. The result is copied.
         restore: Takes such a state back.
         all_reduce: Returns the sum of a float over all ranks, so that they decide alike.
 
+    >>> import numpy as np
     >>> from fastslope import SGD
     >>> x = np.ones(1)
-    >>> optimizer = SGD(x, lr=3.0)
-    >>> pilot = Autopilot(optimizer)
-    >>> for _ in range(100):
+    >>> optimizer = SGD(x, lr=1e-3)
+    >>> pilot = Autopilot(optimizer, steps=200)
+    >>> while not pilot.done:
     ...     loss = x[0] ** 2 / 2
     ...     applied = optimizer.step(x.copy())
     ...     event = pilot.step(loss)
-    >>> [event.kind for event in pilot.events], round(optimizer.lr, 3), bool(loss < 1e-9)
-    (['rollback'], 0.3, True)
+    >>> bool(loss < 1e-9)
+    True
     """
+
+    __slots__ = ("_calm", "_calm_limit", "_decider", "_given", "_high", "_low", "_ranks", "_unread")
+    _saved: ClassVar = {"unread": part("_unread"), "decider": part("_decider")}
 
     def __init__(
         self,
         optimizer: Any = None,
         *,
         lr: float | None = None,
-        patience: int | None = None,
-        factor: float = 0.1,
-        min_lr: float | None = None,
-        probability: float = 0.51,
-        quantile_discard: float = 0.10,
-        min_improvement: float = 0.0,
-        warmup: int = 0,
-        mode: str = "min",
-        monitor: str = "loss",
-        restarts: int = 4,
+        steps: int | None = PilotOptions.steps,
+        restarts: int = PilotOptions.restarts,
+        patience: int | None = PilotOptions.patience,
+        factor: float = PilotOptions.factor,
+        min_lr: float | None = PilotOptions.min_lr,
+        probability: float = PilotOptions.probability,
+        quantile_discard: float = PilotOptions.quantile_discard,
+        min_improvement: float = PilotOptions.min_improvement,
+        warmup: int = PilotOptions.warmup,
+        mode: str = PilotOptions.mode,
+        monitor: str = PilotOptions.monitor,
         detector: DivergenceDetector | None = None,
         save: Callable[[], Any] | None = None,
         restore: Callable[[Any], Any] | None = None,
         all_reduce: AllReduce | None = None,
     ) -> None:
-        optimizer = _with_rate(optimizer, lr)
+        options = PilotOptions.among(locals())
+        if (optimizer is None) == (lr is None):
+            raise TypeError("give either an optimizer or lr=")
+        if optimizer is None:
+            optimizer = SimpleNamespace(lr=checks.real("lr", lr, 0, ends="()"))
+        if not (hasattr(optimizer, "lr") or hasattr(optimizer, "param_groups")):
+            kind = type(optimizer).__name__
+            raise TypeError(f"optimizer must have an lr attribute; a {kind} has none")
         if not isinstance(detector, DivergenceDetector | None):
             raise TypeError(f"detector must be a DivergenceDetector, got {type(detector).__name__}")
-        options = {
-            "patience": patience,
-            "factor": factor,
-            "min_lr": min_lr,
-            "probability": probability,
-            "quantile_discard": quantile_discard,
-            "min_improvement": min_improvement,
-            "warmup": warmup,
-            "mode": mode,
-            "monitor": monitor,
-            "restarts": restarts,
-        }
-        stages, lr = Stages(options), checks.real("optimizer.lr", optimizer.lr, 0)
-        if lr < (stages.floor or 0) and not stages.warmup:
-            raise ValueError(f"min_lr must be at most optimizer.lr, {lr:g}, got {stages.floor:g}")
-        watch = Watch() if detector is None else Watch.from_state(detector.state_dict())
-        watch.reset()
+        watch = Watch(**({} if detector is None else detector._arguments()))
+        self._assemble(optimizer, save, restore, all_reduce, options, watch)
+        lr = checks.real("optimizer.lr", self.optimizer.lr, 0)
+        if lr < (options.min_lr or 0) and not options.warmup:
+            raise ValueError(f"min_lr must be at most optimizer.lr, {lr:g}, got {options.min_lr:g}")
+        self._decider.start()
+
+    def _assemble(
+        self,
+        optimizer: Any,
+        save: Any,
+        restore: Any,
+        all_reduce: AllReduce | None,
+        options: PilotOptions | None = None,
+        watch: Watch | None = None,
+    ) -> None:
+        """Reads no rate and calls no callback: while unpickling, their owners may be half built."""
+        self._given = dict(optimizer=optimizer, save=save, restore=restore, all_reduce=all_reduce)
+        if hasattr(optimizer, "param_groups") and not hasattr(optimizer, "lr"):
+            optimizer = Rates(optimizer)
         self._ranks = None if all_reduce is None else Ranks(all_reduce)
-        self._decider = Decider(optimizer, stages, watch, Snapshots(optimizer, save, restore))
-        self._waiting = Readback()
-        self._given = (optimizer, save, restore)
-        # Most losses decide nothing, so up to `_room` of them under `_bar` are only collected.
+        snapshots = Snapshots(optimizer, save, restore)
+        self._decider = Decider(optimizer, options or PilotOptions(), watch or Watch(), snapshots)
+        self._unread = Readback()
+        # Most losses decide nothing, so up to `_calm_limit` within two bounds are only collected.
         self._calm: list[float] = []
-        self._room, self._bar = 0, math.inf
+        self._calm_limit, self._low, self._high = 0, 0.0, 0.0
+
+    @property
+    def phase(self) -> str:
+        """One of "warmup" (the rate is yours), "search", "train", "anneal" and "done"."""
+        return self._decider.phase
 
     @property
     def done(self) -> bool:
         """Whether there has been a stop."""
-        return self._decider.done
+        return self._decider.phase == "done"
+
+    @property
+    def suspect(self) -> bool:
+        """Whether the loss has just risen, so that the weights may yet be rolled back."""
+        return self._decider.suspect
 
     @property
     def events(self) -> list[Event]:
@@ -123,98 +147,106 @@ class Autopilot(Stateful):
 
     @property
     def lr(self) -> float:
-        """The optimizer's rate."""
+        """The rate for the next step."""
         return self._decider.lr
 
     def step(self, loss: Any) -> Event | None:
         """Takes the training loss. Losses on a GPU are read, and acted on, 32 at a time."""
         if type(loss) is float:
             calm = self._calm
-            if _LOWEST < loss <= self._bar and len(calm) < self._room:
+            if self._low <= loss <= self._high and len(calm) < self._calm_limit:
                 calm.append(loss)
                 return None
         elif type(loss) in HOST_SCALARS:
             return Autopilot.step(self, float(loss))
-        decider, waiting = self._caught_up(), self._waiting
-        if decider.done:
-            return None
-        if type(loss) is float and self._ranks is None and not waiting.count:
-            event = decider.take(loss)
-            if event is None:
-                self._room, self._bar = decider.headroom()
-            return event
-        if waiting.push(loss) and waiting.count < decider.left_in_block():
-            return None
-        events = self.poll()
-        return events[-1] if events else None
+        return self._take(loss)
 
+    @uninterrupted
+    def _take(self, loss: Any) -> Event | None:
+        decider, unread = self._caught_up(), self._unread
+        known = len(decider.events)
+        if decider.phase == "done":
+            return None
+        if type(loss) is float and self._ranks is None and not unread.count:
+            decider.take([loss])
+            self._calm_limit, bound = decider.headroom()
+            self._low, self._high = (-LARGEST, bound) if decider.sign > 0 else (-bound, LARGEST)
+        elif unread.push(loss) and unread.count < decider.steps_until_due():
+            decider.steer(unread.count)
+        else:
+            self.poll()
+        return self._latest(known)
+
+    @uninterrupted
     def poll(self) -> list[Event]:
         """Acts now on losses that are waiting on a GPU, and returns the events that follow."""
-        losses, known = self._waiting.values(), len(self.events)
-        self._waiting.replace([])
-        if self._ranks is not None:
-            losses = [self._ranks.mean(loss) for loss in losses]
-        self._caught_up().take_late(losses)
+        decider, known, losses = self._caught_up(), len(self.events), self._unread.pop_all()
+        if losses:
+            decider.take(losses if self._ranks is None else list(map(self._ranks.mean, losses)))
         return self.events[known:]
 
+    @uninterrupted
     def validate(self, loss: Any) -> Event | None:
         """Takes the validation loss of the current weights; needs `monitor="validation"`."""
-        if self._decider.options["monitor"] != "validation":
+        if self._decider.options.monitor != "validation":
             raise ValueError("validate needs an Autopilot made with monitor='validation'")
-        loss = checks.number("loss", loss)
-        events = self.poll()
-        if events or self.done:
-            return events[-1] if events else None
-        return self._decider.validate(loss if self._ranks is None else self._ranks.mean(loss))
+        loss, known = checks.number("loss", loss), len(self.events)
+        if all(event.kind == "drop" for event in self.poll()):  # or those weights are gone
+            self._decider.validate(loss if self._ranks is None else self._ranks.mean(loss))
+        return self._latest(known)
+
+    @uninterrupted
+    def finish(self, steps: int = 0) -> Event | None:
+        """Anneals over that many further steps and stops; with 0 it stops now.
+
+        Under `monitor="validation"` the best weights are back at the end.
+        """
+        steps, known = checks.integer("steps", steps), len(self.events)
+        self.poll()
+        self._decider.finish(steps)
+        return self._latest(known)
+
+    def _latest(self, known: int) -> Event | None:
+        events = self._decider.events
+        return events[-1] if len(events) > known else None
 
     def _caught_up(self) -> Decider:
-        calm, self._calm, self._room = self._calm, [], 0
+        calm, self._calm, self._calm_limit = self._calm, [], 0
         if calm:
             self._decider.take_calm(calm)
         return self._decider
 
     def _state(self) -> State:
-        waiting = np.array(self._waiting.values(), np.float64)
-        return {**self._caught_up().state(), "waiting": waiting}
+        uninterrupted(self._caught_up)()
+        pickling = self._decider.snapshots.pickling  # the optimizer then brings its own rate
+        return {"lr": None if pickling else float(self.optimizer.lr), **super()._state()}
 
     def _prepare(self, state: Mapping[str, Any]) -> Commit:
-        waiting = saved_floats("waiting", state["waiting"], CAPACITY - 1)
-        adopt = self._decider.prepare(state, len(waiting))
+        lr = None if state["lr"] is None else checks.real("state's lr", state["lr"], 0)
 
         def commit() -> None:
-            adopt()
-            self._waiting.replace(waiting)
-            self._calm, self._room = [], 0
+            self._calm, self._calm_limit = [], 0
+            if lr is not None:
+                self.optimizer.lr = lr
 
-        return commit
+        return together(super()._prepare(state), commit)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self)
+    def _arguments(self) -> dict[str, Any]:
+        return dict(self._given)
 
-    def __setstate__(self, attributes: dict[str, Any]) -> None:
-        vars(self).update(attributes)
+    def _pickled_state(self) -> State:
+        snapshots = self._decider.snapshots
+        try:
+            snapshots.pickling = True
+            return self.state_dict()
+        finally:
+            snapshots.pickling = False
 
-    def __copy__(self) -> "Autopilot":
-        """Its own decisions and snapshots, for the same optimizer."""
-        shared = {id(given): given for given in self._given}
-        decider, waiting = copy.deepcopy((self._caught_up(), self._waiting), shared)
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _decider=decider, _waiting=waiting, _calm=[])
-        return twin
+    def _rebuild(self, state: State, **arguments: Any) -> None:
+        self._assemble(**arguments)
+        self.load_state_dict(state)
 
     def __repr__(self) -> str:
-        options = ", ".join(f"{name}={value!r}" for name, value in self._decider.options.items())
-        return f"{type(self).__name__}({self.optimizer!r}, {options})"
-
-
-def _with_rate(optimizer: Any, lr: float | None) -> Any:
-    """The object whose `lr` to drive."""
-    if (optimizer is None) == (lr is None):
-        raise TypeError("give either an optimizer or lr=")
-    if optimizer is None:
-        return SimpleNamespace(lr=checks.real("lr", lr, 0, ends="()"))
-    if hasattr(optimizer, "lr"):
-        return optimizer
-    if hasattr(optimizer, "param_groups"):
-        return Rates(optimizer)
-    raise TypeError(f"optimizer must have an lr attribute; a {type(optimizer).__name__} has none")
+        options = self._decider.options.as_dict().items()
+        listed = ", ".join(f"{name}={value!r}" for name, value in options)
+        return f"{type(self).__name__}({self.optimizer!r}, {listed})"

@@ -1,32 +1,31 @@
 """The divergence detector, with what Autopilot needs beyond its public interface."""
 
-from typing import Any
+from typing import ClassVar
 
 from fastslope._control.divergence import DivergenceDetector
 
 
 class Watch(DivergenceDetector):
-    _kind = "DivergenceDetector"
+    __slots__ = ()
+    # A pilot takes on the options of the state that it loads.
+    _saved: ClassVar = {n: f for n, f in DivergenceDetector._saved.items() if n != "window"}
 
-    @classmethod
-    def from_state(cls, state: Any) -> "Watch":
-        watch = cls(window=state["window"])
-        watch.load_state_dict(state)
-        return watch
+    @property
+    def rise(self) -> list[float]:
+        """The latest losses, if they are over the threshold."""
+        return self._rise
 
     def headroom(self) -> tuple[int, float]:
         """How many of the next losses can go to `take_calm`, and how high they may be."""
-        return 0 if self._rise or self._plain is not None else self._left - 1, self._bar
+        busy = self._rise or self._plain is not None
+        return 0 if busy else self._until_update - 1, self._threshold
 
     def take_calm(self, losses: list[float]) -> None:
         self._calm += losses
-        self._left -= len(losses)
-
-    def rise_length(self) -> int:
-        return len(self._rise)
+        self._until_update -= len(losses)
 
     def forget_rise(self) -> None:
-        """Keeps the bar, as the run has been put back to before the rise."""
+        """Keeps the threshold, as the run has been put back to before the rise."""
         self._rise, self._lasting = [], False
         if self._plain is not None:
             self._plain.reset()

@@ -1,0 +1,113 @@
+"""What the losses say of a run: whether it has learnt, relapsed or levelled off."""
+
+import math
+from collections.abc import Sequence
+from typing import ClassVar
+
+import numpy as np
+
+from fastslope._control.autopilot import settings
+from fastslope._control.autopilot.settings import PilotOptions
+from fastslope._control.levels import floats, median, scatter, trimmed_mean
+from fastslope._core import checks
+from fastslope._core.inputs import MAX_WINDOW
+from fastslope._core.state import Saveable, value
+from fastslope._stats.series import fit
+
+_NOISE_BLOCKS = 18  # from which the noise is measured
+_MOST_FIRST_LOSSES = 64
+
+
+class Progress(Saveable):
+    """Every rule compares differences of losses, so their offset and scale change nothing."""
+
+    _saved: ClassVar = {
+        "block": floats("block", 2 * settings.BLOCK),
+        "levels": floats("levels", MAX_WINDOW),
+        "blocks": value("blocks", checks.integer),
+        "first_losses": floats("_first_losses", 2 * _MOST_FIRST_LOSSES),
+        "wanted": value("_wanted", checks.integer),
+        "best": value("best", checks.number),
+    }
+
+    def __init__(self) -> None:
+        self.begin([], 0)
+
+    def begin(self, first_losses: list[float], warmup: int) -> None:
+        """The start is measured by those losses, and by the first of a warm-up of that length."""
+        self._first_losses = list(first_losses)
+        self._wanted = min(max(warmup // 4, 1), _MOST_FIRST_LOSSES)
+        self.best = math.inf  # the lowest that the level has been
+        self.resume()
+
+    def resume(self) -> None:
+        """Forgets the latest losses, as earlier weights are back."""
+        self.block: list[float] = []  # the one being filled
+        self.levels: list[float] = []
+        self.blocks = 0
+
+    def take(self, losses: list[float]) -> None:
+        self.block += losses
+        if self._wanted:
+            self._first_losses += losses[: self._wanted]
+            self._wanted = max(self._wanted - len(losses), 0)
+
+    def close_block(self, window: int) -> None:
+        self.levels.append(trimmed_mean(self.block))
+        self.block, self.blocks = [], self.blocks + 1
+        del self.levels[: -max(window, _NOISE_BLOCKS)]
+        self.best = min(self.best, self.level)
+
+    def accept(self, level: float) -> None:
+        """The data has changed, and with it the level of these weights and of the first."""
+        shift = level - self.best if self.best < math.inf else 0.0
+        self._first_losses = [loss + shift for loss in self._first_losses]
+        self.best = math.inf
+
+    @property
+    def level(self) -> float:
+        """Of the last few blocks. Until there are that many it errs upwards."""
+        recent = self.levels[-settings.RECENT :]
+        return median(recent) if len(recent) == settings.RECENT else max(recent)
+
+    @property
+    def start(self) -> float:
+        return trimmed_mean(self._first_losses)
+
+    def is_near_best(self) -> bool:
+        excess = self.levels[-1] - self.best
+        return excess <= 0 or excess <= settings.CLEAR * self._noise()
+
+    def has_learnt(self, size: int) -> bool:
+        return self.start - self.level > self._error_of_start(size)
+
+    def has_relapsed(self, size: int) -> bool:
+        """Whether the run has lost much of its fall, or has clearly risen without one."""
+        if self.blocks <= settings.RECENT or self.level <= min(self.best, self._first_losses[0]):
+            return False
+        best = min(self.best, self.start + self._error_of_start(size))
+        fall, rise = self.start - best, self.level - best
+        return rise > settings.RELAPSE * fall and rise > settings.CLEAR * self._noise()
+
+    def _noise(self) -> float:
+        return scatter(self.levels[-_NOISE_BLOCKS:])
+
+    def _error_of_start(self, size: int) -> float:
+        """Two standard errors of its difference from the level, with blocks of that size."""
+        return 2 * self._noise() * math.sqrt(size / len(self._first_losses) + 1 / settings.RECENT)
+
+
+def is_plateau(levels: Sequence[float], fall: float, options: PilotOptions) -> bool:
+    """`PlateauScheduler`'s test, after `fall` since the run's first window.
+
+    A window that fell before a bump is no plateau, though its line may rise.
+    """
+    window = np.array(levels)
+    least = max(options.min_improvement * abs(window.mean()), settings.NEGLIGIBLE * fall)
+    window += np.linspace(0, least, len(window))
+    for discard in (0.0, options.quantile_discard):
+        if fit(window, quantile_discard=discard).p_decreasing >= options.probability:
+            return False
+    parts = [part.mean() for part in np.array_split(window, min(len(window), 8))]
+    noise = scatter(levels) * math.sqrt(len(parts) / len(window))
+    return parts[0] - min(parts) <= settings.CLEAR * noise

@@ -1,0 +1,60 @@
+"""An Autopilot of format 1, which had no search and no budget, as one that is training.
+
+It keeps its options, rate, events, detector and snapshots. Its plateau test starts afresh.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+_OPTIONS = "patience factor min_lr probability quantile_discard min_improvement warmup mode monitor"
+
+
+def from_format_1(old: Mapping[str, Any]) -> dict[str, Any]:
+    schedule, record, nothing = old["schedule"], old["record"], np.empty(0)
+    # Without a rate, the pilot finds the optimizer's to differ from its own, and follows that.
+    lr = old["lr"] or 1.0
+    seen = old["steps" if schedule["monitor"] == "loss" else "validations"]
+    known_start = math.isfinite(record["first"])
+    # Its first loss would have stood for the start, but for a change in the data.
+    first_losses = np.array([record["first"]]) if known_start else nothing
+    decider = {
+        "options": {name: schedule[name] for name in _OPTIONS.split()}
+        | {"steps": None, "restarts": 0},
+        "phase": "done" if old["done"] else "warmup" if seen < schedule["warmup"] else "train",
+        **{name: old[name] for name in ("steps", "began", "restarts", "events", "detector")},
+        **{name: old[name] for name in ("validations", "best_validation")},
+        "deadline": 2**53,
+        "searched": False,
+        "may_retry": False,
+        "drops": schedule["drops"],
+        "floor": schedule["floor"] or 0.0,
+        "set_rate": lr,
+        "first_window": math.inf,
+        "validated": nothing,
+        "validated_at": old["steps"],
+        "improvement_due": 0,
+        "schedule": {"peak": lr, "ramp_from": 0, "ramp_to": 0, "first_share": 1, "last_share": 1},
+        "search": {"budget": 0, "spent": 0, "centre": lr, "fine": False, "rung": 0}
+        | dict.fromkeys(("rungs", "scores", "errors", "losses", "first_losses"), nothing)
+        | {"limit": math.inf},
+        "progress": {"block": record["block"], "levels": nothing, "blocks": 0}
+        | {"first_losses": first_losses, "wanted": int(not known_start), "best": math.inf},
+        "failures": {"count": old["failures"], "last_step": old["steps"], "cut": 1}
+        | {"telling_level": math.inf, "nonfinite": 0, "bad_batches": 0},
+        "snapshots": _snapshots(old["snapshots"]),
+    }
+    # What a subclass added stays.
+    others = {name: old[name] for name in ("kind", "shapes", "has_callbacks") if name in old}
+    return {**others, "lr": old["lr"], "unread": {"losses": old["waiting"]}, "decider": decider}
+
+
+def _snapshots(old: Mapping[str, Any]) -> dict[str, Any]:
+    good, slots = old["good"], old["slots"]
+    return {
+        "at_start": not old["advanced"] and good == 0,
+        "spare": "candidate" if old["pending"] else "nothing",
+        "slots": [slots[good], slots[1 - good]],
+    }
