@@ -1,4 +1,5 @@
 import copy
+import functools
 import math
 import pickle
 import subprocess
@@ -42,7 +43,7 @@ def test_a_resumed_run_is_bit_identical(tmp_path, resume):
     assert resumed.pilot.events == whole.pilot.events
     assert resumed.fingerprint() == whole.fingerprint()
     reasons = " ".join(event.reason for event in whole.pilot.events)
-    assert all(part in reasons for part in ("is nan", "levelled off", "last good", "starting"))
+    assert all(part in reasons for part in ("is nan", "a trial", "last good", "first weights"))
 
 
 @pytest.mark.parametrize("options", [{}, {"patience": 8}, {"monitor": "validation"}])
@@ -63,10 +64,10 @@ def test_saving_at_every_step_changes_nothing(device, rng, options):
     assert "rollback" in kinds(whole.pilot)
 
 
-@pytest.mark.parametrize("options", [{}, {"patience": 7000, "warmup": 100, "min_lr": 0.05}])
+@pytest.mark.parametrize("options", [{}, {"patience": 3000, "warmup": 100, "min_lr": 0.05}])
 def test_a_long_patience_resumes_to_the_same_steps(rng, options):
     losses = rng.normal(size=25_000) + 5 * np.exp(-np.arange(25_000) / 1000)
-    whole, resumed = Trainer(**options).run(losses), Trainer(**options)
+    whole, resumed = Trainer(restarts=0, **options).run(losses), Trainer(restarts=0, **options)
     for part in np.array_split(losses, 97):
         resumed.run(part).pilot.load_state_dict(resumed.pilot.state_dict())
     assert resumed.pilot.events == whole.pilot.events
@@ -109,19 +110,19 @@ def test_a_torch_state_dict_goes_through_a_file(tmp_path):
 @pytest.mark.parametrize(
     ("path", "value"),
     [
-        (["steps"], -1),
-        (["waiting"], np.zeros(99)),
-        (["record", "levels"], np.zeros(1)),
-        (["schedule", "patience"], 1),
-        (["detector", "calm"], "text"),
-        (["snapshots", "good"], 2),
-        (["snapshots", "slots"], [None, None]),
-        (["events"], [{}]),
+        (["decider", "steps"], -1),
+        (["unread", "losses"], np.zeros(99)),
+        (["decider", "progress", "levels"], np.zeros(1, int)),
+        (["decider", "options", "patience"], 1),
+        (["decider", "detector", "calm"], "text"),
+        (["decider", "snapshots", "spare"], 2),
+        (["decider", "snapshots", "slots"], [None, None]),
+        (["decider", "events"], [{}]),
     ],
 )
 def test_damaged_state_is_refused_and_changes_nothing(path, value):
     state = Trainer(lr=5.0).run([1.0] * 200).pilot.state_dict()
-    (state[path[0]] if path[1:] else state)[path[-1]] = value
+    functools.reduce(dict.get, path[:-1], state)[path[-1]] = value
     pilot = Trainer().run([2.0] * 70).pilot
     before = pilot.state_dict()
     with pytest.raises(ValueError, match=r"state|patience"):

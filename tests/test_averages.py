@@ -173,7 +173,7 @@ def test_a_bad_option_is_named(kind, option):
 def test_state_and_rollbacks_see_through_a_swap(device, fused):
     weights, average = device.put([1.0, 1.0]), fs.Polyak()
     optimizer = fs.SGD(weights, lr=1, average=average if fused else None)
-    pilot = fs.Autopilot(optimizer, monitor="validation")
+    pilot = fs.Autopilot(optimizer, monitor="validation", restarts=0)
     for _ in range(3):
         optimizer.step(device.put([1.0, 1.0]))
         if not fused:

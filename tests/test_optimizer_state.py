@@ -181,7 +181,7 @@ def test_state_of_another_optimizer_is_refused(other, message):
 def test_svrg_keeps_its_first_anchor_through_a_rollback_to_the_start():
     weights = np.ones(2)
     optimizer = fs.SVRG(weights, lr=3.0)
-    pilot = fs.Autopilot(optimizer)
+    pilot = fs.Autopilot(optimizer, restarts=0)
     optimizer.anchor(weights.copy())
     for _ in range(200):
         loss = weights @ weights / 2

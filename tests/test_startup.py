@@ -15,7 +15,7 @@ import sys, numpy as np, fastslope as fs
 dtype = sys.argv[1]
 weights = np.ones(4, dtype)
 optimizer = fs.SGD(weights, lr=0.25, momentum=0.9)
-pilot = fs.Autopilot(optimizer)
+pilot = fs.Autopilot(optimizer, restarts=0)
 optimizer.step(np.ones(4, dtype))
 pilot.step(1.0)
 print(weights[0], fs.fit(np.array([3, 2, 1], dtype)).slope)

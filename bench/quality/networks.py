@@ -100,7 +100,9 @@ def convolutional():
     def loss(w, pictures, labels):
         x = pictures[..., None]
         for name, shape in (("a", (12, 4, 2)), ("b", (24, 2, 2)), ("c", (32, 2, 1))):
-            x = jax.nn.relu(norm(w, f"{name}.norm", layers.convolution(w, name, x, *shape), (0, 1, 2)))
+            x = jax.nn.relu(
+                norm(w, f"{name}.norm", layers.convolution(w, name, x, *shape), (0, 1, 2))
+            )
         return cross_entropy(dense(w, "head", x.mean((1, 2)), 10), labels)
 
     return Network(loss, *data.split(*data.fashion()), batch=24)
@@ -212,7 +214,9 @@ def residual():
         x = layers.convolution(w, "stem", pictures[..., None], 16, 5, 3)
         for name in ("a", "b"):
             inner = jax.nn.relu(norm(w, f"{name}.norm", x, (1, 2, 3)))
-            x += layers.convolution(w, name, jnp.pad(inner, [(0, 0), (1, 0), (1, 0), (0, 0)]), 16, 2, 1)
+            x += layers.convolution(
+                w, name, jnp.pad(inner, [(0, 0), (1, 0), (1, 0), (0, 0)]), 16, 2, 1
+            )
         return cross_entropy(dense(w, "head", jax.nn.relu(x).reshape(len(x), -1), 10), labels)
 
     return Network(loss, *data.split(*data.fashion()), batch=16)

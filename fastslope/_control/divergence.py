@@ -40,8 +40,23 @@ class DivergenceDetector(Stateful):
     """
 
     __slots__ = (
-        "_calm", "_ceiling", "_count", "_first", "_highest", "_lasting", "_options", "_patience", "_plain",
-        "_probability", "_rise", "_second", "_spreads", "_steep_threshold", "_threshold", "_until_update", "_window",
+        "_calm",
+        "_ceiling",
+        "_count",
+        "_first",
+        "_highest",
+        "_lasting",
+        "_options",
+        "_patience",
+        "_plain",
+        "_probability",
+        "_rise",
+        "_second",
+        "_spreads",
+        "_steep_threshold",
+        "_threshold",
+        "_until_update",
+        "_window",
     )
     _saved: ClassVar = {
         "window": same("_window"),
@@ -52,31 +67,11 @@ class DivergenceDetector(Stateful):
         "bar": value("_threshold", checks.number),
         "steep": value("_steep_threshold", checks.number),
         "count": value("_count", checks.integer),
-        "left": value("_until_update", checks.integer, 1, _MAX_WINDOW),
+        "left": value("_until_update", checks.integer, -_MAX_WINDOW, _MAX_WINDOW),
         "lasting": value("_lasting", checks.flag),
         "calm": floats("_calm", 2 * _MAX_WINDOW),
         "rise": floats("_rise", _MAX_WINDOW),
     }
-
-    __slots__ = tuple(
-        f"_{name}"
-        for name in (
-            *_MARKS,
-            *[
-                "calm",
-                "rise",
-                "count",
-                "left",
-                "lasting",
-                "plain",
-                "options",
-                "window",
-                "patience",
-                "spreads",
-                "probability",
-            ],
-        )
-    )
 
     def __init__(
         self,
@@ -145,7 +140,9 @@ class DivergenceDetector(Stateful):
             earlier, later = median(rise[:half]), median(rise[half:])
             needed = threshold if len(rise) == self._patience else self._steep_threshold
             forecast = later - (earlier - later) * self._patience / half
-            self._lasting = min(earlier, later, *rise[-_IN_A_ROW:]) > needed and forecast > threshold
+            self._lasting = (
+                min(earlier, later, *rise[-_IN_A_ROW:]) > needed and forecast > threshold
+            )
 
     def _set_threshold(self) -> None:
         calm, window = self._calm, self._window

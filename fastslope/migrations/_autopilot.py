@@ -18,13 +18,13 @@ def from_format_1(old: Mapping[str, Any]) -> dict[str, Any]:
     lr = old["lr"] or 1.0
     seen = old["steps" if schedule["monitor"] == "loss" else "validations"]
     known_start = math.isfinite(record["first"])
-    # Its first loss would have stood for the start, but for a change in the data.
     first_losses = np.array([record["first"]]) if known_start else nothing
     decider = {
         "options": {name: schedule[name] for name in _OPTIONS.split()}
-        | {"steps": None, "restarts": 0},
+        | {"steps": None, "restarts": schedule["restarts"]},
+        "restarts": schedule["restarts"],  # all used, so no search discards its training
         "phase": "done" if old["done"] else "warmup" if seen < schedule["warmup"] else "train",
-        **{name: old[name] for name in ("steps", "began", "restarts", "events", "detector")},
+        **{name: old[name] for name in ("steps", "began", "events", "detector")},
         **{name: old[name] for name in ("validations", "best_validation")},
         "deadline": 2**53,
         "searched": False,

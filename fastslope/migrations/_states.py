@@ -3,5 +3,9 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from fastslope.migrations import _autopilot
+
 # By the public name of a class or of its base. A step leaves the state that it is given unchanged.
-FROM_FORMAT_1: dict[str, Callable[[Mapping[str, Any]], Mapping[str, Any]]] = {}
+FROM_FORMAT_1: dict[str, Callable[[Mapping[str, Any]], Mapping[str, Any]]] = {
+    "Autopilot": _autopilot.from_format_1,
+}

@@ -490,7 +490,7 @@ class Decider(Saveable):
         return self._failures.telling_level < math.inf
 
     def _judge_rollback(self) -> None:
-        """If good weights are as bad at a lower rate, the data has changed: the rate is innocent."""
+        """If good weights are as bad at a lower rate, it is the data that has changed."""
         level, failures = median(self._progress.block), self._failures
         if level > failures.telling_level:
             self._schedule.peak *= failures.forgive()

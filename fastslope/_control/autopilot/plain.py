@@ -36,7 +36,7 @@ def to_plain(value: Any, pickling: bool = False) -> Any:
     of = f" of {value.dtype}" if hasattr(value, "dtype") else ""
     raise TypeError(
         f"save() returned a {type(value).__name__}{of}, which a state cannot hold; return numbers, "
-        "strings, or numeric NumPy, JAX or torch arrays, alone or in dicts, lists and (named) tuples"
+        "strings, or numeric NumPy, JAX or torch arrays, alone or in dicts, lists and tuples"
     )
 
 
