@@ -32,9 +32,9 @@ KERNEL finite_slopes(const Value* y, i64 size, i64 tiles, i64 window, i64 run, i
         const Sums sums = to_sums(cores[tile + 1].line, segment.position(segment.left), y0, chord);
         core = {cores[tile + 1].finite == covered ? sums.r : NOT_A_NUMBER, sums.xr};
     }
-    segment.sum_windows(moments, core, [&](Moments sum, int i, int k) {
+    segment.sum_windows(moments, core, [&](Moments sum, double value, int i, int k) {
         const double dx = (double)(i - segment.left) + k;
-        const double r = fma(-chord, dx, segment.value(i + k) - y0);
+        const double r = fma(-chord, dx, value - y0);
         return Moments{sum.r + r, fma(dx, r, sum.xr)};
     });
 
@@ -108,9 +108,9 @@ KERNEL rolling_fits(const Value* y, const double* x, i64 size, i64 tiles, i64 wi
             base = to_sums(line, mine.x0, mine.y0, mine.slope);
             base.rr += line.norm || base.r || base.xr ? NOT_ZERO : 0.0;
         }
-        segment.sum_windows(sums + segment.first, base, [&](Sums s, int i, int k) {
-            const double value = segment.value(i + k), dx = segment.position(i + k) - mine.x0;
+        segment.sum_windows(sums + segment.first, base, [&](Sums s, double value, int i, int k) {
             if (!is_finite(value)) return s;
+            const double dx = segment.position(i + k) - mine.x0;
             const double r = residual(dx, value, mine.y0, mine.slope);
             return s + Sums{1, dx, dx * dx, r, dx * r, fma(r, r, r ? NOT_ZERO : 0.0)};
         });
