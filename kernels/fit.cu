@@ -4,13 +4,13 @@
 // The rows of x are `x_step` apart. With `pushed`, the rows are ring buffers that have taken that
 // many values. `cutoffs` may be null.
 KERNEL summarise_parts(const Value* y, const double* x, i64 x_step, i64 rows, i64 size, i64 parts,
-                       i64 length, const double* cutoffs, const i64* pushed, Summary* summaries) {
+                       const double* cutoffs, const i64* pushed, Summary* summaries) {
     const i64 row = warp_in_grid() / parts;
     if (row >= rows) return;
     const Series series{y + row * size, x + row * x_step, 0};
     const Summary summary =
         summarise_part(series, size, pushed ? pushed[row] : size, warp_in_grid() - row * parts,
-                       (int)length, cutoffs ? cutoffs[row] : LARGEST);
+                       cutoffs ? cutoffs[row] : LARGEST);
     if (lane_in_warp() == 0) summaries[warp_in_grid()] = summary;
 }
 

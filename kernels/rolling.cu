@@ -2,6 +2,42 @@
 // values, which lies close to all of the segment's fits. The window that starts at value i goes in
 // column `i + window - 1`. cores[tile + 1] summarises a tile's covered values, if there are any.
 #include "segments.cuh"
+#include "summarise.cuh"
+
+constexpr int TILE = WARP * RUN;
+
+struct Moments {
+    double r, xr;
+    DEVICE Moments operator+(Moments other) const { return {r + other.r, xr + other.xr}; }
+};
+
+__device__ __noinline__ Summary summarise_tile(Series tile) {
+    return summarise(tile, TILE, LARGEST);
+}
+
+// A warp to each whole tile of values. If `slopes_only`, a line may lack its norm, which is quicker.
+KERNEL summarise_tiles(const Value* y, const double* x, i64 count, bool slopes_only,
+                       Summary* tiles) {
+    if (warp_in_grid() >= count) return;
+    const Series tile = Series{y, x, 0}.from(warp_in_grid() * TILE);
+    Summary summary{};
+    if (slopes_only) {
+        constexpr double CENTRE = (TILE - 1) / 2.0, SPREAD = TILE * (TILE * TILE - 1) / 12.0;
+        const double y0 = tile.value(0);
+        Moments sum{};
+#pragma unroll
+        for (int k = 0; k < RUN; k++) {
+            const double r = tile.value(k * WARP + lane_in_warp()) - y0;
+            sum = {sum.r + r, fma(lane_in_warp() + (k * WARP - CENTRE), r, sum.xr)};
+        }
+        sum = warp_sum(sum);
+        const double level = sum.r * (1.0 / TILE), slope = sum.xr * (1 / SPREAD);
+        if (is_finite(level + slope))
+            summary = {{TILE, tile.position(0), y0, 0, level, slope, CENTRE, SPREAD, 0}, TILE};
+    }
+    if (!summary.finite) summary = summarise_tile(tile);
+    if (lane_in_warp() == 0) tiles[warp_in_grid()] = summary;
+}
 
 // From the summaries of `length` tiles of values to those of twice as many, and one more if `odd`.
 KERNEL widen_spans(const Summary* tiles, const Summary* spans, i64 count, i64 length, i64 odd,
@@ -12,16 +48,11 @@ KERNEL widen_spans(const Summary* tiles, const Summary* spans, i64 count, i64 le
     wider[i] = odd ? join(both, tiles[i + 2 * length]) : both;
 }
 
-struct Moments {
-    double r, xr;
-    DEVICE Moments operator+(Moments other) const { return {r + other.r, xr + other.xr}; }
-};
-
 // Slopes alone, where every value is finite. Other tiles are listed in `pending`, after a count.
 KERNEL finite_slopes(const Value* y, i64 size, i64 tiles, i64 window, i64 run, i64 lanes,
                      i64 covered, const Summary* cores, double per_spread, double* out,
                      u64* pending) {
-    __shared__ double of_warp[THREADS / WARP][WARP * RUN];
+    __shared__ double of_warp[THREADS / WARP][TILE];
     const i64 tile = warp_in_grid();
     if (tile >= tiles) return;
     const Segment segment({y, nullptr, 0}, size, tile, window, run, lanes, covered);
@@ -94,7 +125,7 @@ __device__ __noinline__ Line merge_window(Series series, int begin, int from, in
 KERNEL rolling_fits(const Value* y, const double* x, i64 size, i64 tiles, i64 window, i64 run,
                     i64 lanes, i64 covered, const Summary* cores, const u64* pending, i64* counts,
                     double* fields) {
-    __shared__ Sums of_warp[THREADS / WARP][WARP * RUN];
+    __shared__ Sums of_warp[THREADS / WARP][TILE];
     Sums* sums = of_warp[threadIdx.x / WARP];
     const i64 jobs = pending ? (i64)pending[0] : tiles;
 #pragma unroll 1

@@ -13,7 +13,7 @@ DEVICE Line fit_window(const double* ring, i64 size, i64 count, double ceiling) 
     Line line{};
 #pragma unroll 1
     for (i64 part = threadIdx.x / WARP; part <= divide_up(size, PART); part += THREADS / WARP)
-        line = merge(line, summarise_part({ring}, size, count, part, PART, ceiling).line);
+        line = merge(line, summarise_part({ring}, size, count, part, ceiling).line);
     return block_join(line, [](Line a, Line b) { return merge(a, b); });
 }
 

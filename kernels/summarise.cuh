@@ -75,14 +75,13 @@ DEVICE Summary summarise(Series series, int count, double ceiling) {
     }
 }
 
-// One part, of `length` values, of a ring buffer that has taken `count`. The parts start afresh at
-// the oldest value, so a ring that has wrapped round may have one more than `size` would need.
-DEVICE Summary summarise_part(Series ring, i64 size, i64 count, i64 part, int length,
-                              double ceiling) {
+// One part of a ring buffer that has taken `count` values. The parts start afresh at the oldest
+// value, so a ring that has wrapped round may have one more than `size` would need.
+DEVICE Summary summarise_part(Series ring, i64 size, i64 count, i64 part, double ceiling) {
     const i64 head = count > size ? count % size : 0;
-    const i64 newer = head ? divide_up(head, length) : 0;  // parts before the head
-    const i64 begin = part < newer ? part * length : head + (part - newer) * length;
+    const i64 newer = divide_up(head, PART);  // parts before the head
+    const i64 begin = part < newer ? part * PART : head + (part - newer) * PART;
     const i64 end = part < newer ? head : min(size, count);
     ring.first = part < newer ? count - head : max(count - size, 0LL) - head;
-    return summarise(ring.from(begin), (int)max(min(end - begin, (i64)length), 0LL), ceiling);
+    return summarise(ring.from(begin), (int)max(min(end - begin, (i64)PART), 0LL), ceiling);
 }

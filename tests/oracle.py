@@ -144,3 +144,17 @@ def assert_correlated(trend, exact):
     assert_slope(trend.slope, exact)
     np.testing.assert_allclose(trend.stderr, exact.stderr, rtol=1e-3)
     np.testing.assert_allclose(astuple(trend)[6:], astuple(exact)[6:], rtol=0.01)
+
+
+def assert_counts(device, y, probability=0.51):
+    given = device.put(y, float)
+    found = (
+        fs.count_steps_without_decrease(given, probability),
+        fs.count_steps_without_decrease_robust(given, probability),
+        fs.count_steps_without_increase(given, probability),
+    )
+    assert [device.get(each) for each in found] == [
+        count(y, probability),
+        count(y, probability, 0.1),
+        count([-value for value in y], probability),
+    ]

@@ -1,7 +1,9 @@
-"""Series that are hard on a fit."""
+"""Series that are hard on a fit, and the functions that take one."""
 
 import numpy as np
 from hypothesis import strategies as st
+
+import fastslope as fs
 
 
 def _with(values, at, value):
@@ -44,3 +46,15 @@ hostile = st.one_of(
     st.integers(-2, 2).map(float),
     st.floats(-1e3, 1e3),
 )
+
+FUNCTIONS = {
+    "fit": lambda y, **axis: fs.fit(y, quantile_discard=0.1, **axis).stderr,
+    "rolling_fit": lambda y, **axis: fs.rolling_fit(y, 9, **axis).sigma,
+    "trimmed": lambda y, **axis: fs.rolling_fit(y, 9, quantile_discard=0.2, **axis).sigma,
+    "rolling_slope": lambda y, **axis: fs.rolling_slope(y, 9, **axis),
+    "rolling_quantile": lambda y, **axis: fs.rolling_quantile(y, 9, 0.3, **axis),
+    "count": fs.count_steps_without_decrease,
+    "robust": fs.count_steps_without_decrease_robust,
+    "increase": fs.count_steps_without_increase,
+    "probability": fs.probability_that_sequence_is_increasing,
+}

@@ -10,34 +10,20 @@ from tests import oracle
 from tests.samples import HARD, hard, hostile
 
 
-def assert_counts(device, y, probability=0.51):
-    given = device.put(y, float)
-    found = (
-        fs.count_steps_without_decrease(given, probability),
-        fs.count_steps_without_decrease_robust(given, probability),
-        fs.count_steps_without_increase(given, probability),
-    )
-    assert [device.get(count) for count in found] == [
-        oracle.count(y, probability),
-        oracle.count(y, probability, 0.1),
-        oracle.count([-value for value in y], probability),
-    ]
-
-
 @pytest.mark.parametrize("name", HARD)
 def test_hard_series(device, name):
-    assert_counts(device, hard(name, 700))
+    oracle.assert_counts(device, hard(name, 700))
 
 
 @pytest.mark.parametrize("probability", [0.51, 0.9, 0.999])
 def test_weak_falls(device, rng, probability):
     for _ in range(3):
-        assert_counts(device, rng.standard_t(2, 900) - 0.002 * np.arange(900), probability)
+        oracle.assert_counts(device, rng.standard_t(2, 900) - 0.002 * np.arange(900), probability)
 
 
 @given(st.lists(hostile, max_size=90))
 def test_hostile_values(device, y):
-    assert_counts(device, y)
+    oracle.assert_counts(device, y)
 
 
 def test_s5_a_faint_line_on_an_offset(device):

@@ -10,30 +10,13 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import fastslope as fs
 from fastslope._core.devices import device_named
 from fastslope._core.gpu import is_writable
 from fastslope._core.interop import view
 from tests.cuda import fake_cupy
+from tests.cuda.foreign import Exporter, interface_only
 from tests.cuda.torch_tensors import cuda_torch
-
-
-class Exporter:
-    """A third library's array, which offers only DLPack."""
-
-    def __init__(self, array):
-        self.array = array
-
-    def __dlpack_device__(self):
-        return self.array.__dlpack_device__()
-
-    def __dlpack__(self, **options):
-        emulated = isinstance(self.array, fake_cupy.ndarray)
-        return self.array if emulated else self.array.__dlpack__(**options)
-
-
-def interface_only(array, read_only=False):
-    interface = {**array.__cuda_array_interface__, "data": (array.data.ptr, read_only)}
-    return SimpleNamespace(__cuda_array_interface__=interface, owner=array)
 
 
 @pytest.mark.parametrize("offer", [lambda array: array, Exporter, interface_only])
@@ -94,8 +77,8 @@ def test_a_foreign_array_is_kept_until_the_device_has_finished_with_it(monkeypat
 
     def use():
         foreign = Exporter(fake_cupy.zeros(1))
-        with view("grad", foreign)[1].active(foreign):
-            return weakref.ref(foreign)
+        fs.fit(foreign)
+        return weakref.ref(foreign)
 
     first = use()
     use()
@@ -105,6 +88,68 @@ def test_a_foreign_array_is_kept_until_the_device_has_finished_with_it(monkeypat
     use()
     gc.collect()
     assert first() is None
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("offer", [Exporter, interface_only])
+def test_a_loan_ends_only_after_the_last_launch(offer):
+    fs.fit(offer(fake_cupy.ones((5, 2))), x=offer(fake_cupy.arange(5.0)), axis=0)
+    order = [what for what, _ in fake_cupy.history if what in ("launch", "event")]
+    assert "launch" in order and order[-2:] == ["event", "event"]
+
+
+def test_a_stream_in_use_stays_so(cuda, monkeypatch):
+    torch, to_cuda, torch_on = cuda_torch(cuda, monkeypatch)
+    tensor, array = to_cuda(torch.ones(5)), cuda.xp.ones(5)
+    users, torchs = cuda.xp.cuda.Stream(), cuda.xp.cuda.Stream()
+    users.use()
+    try:
+        with torch_on(torchs):
+            for y in (tensor, Exporter(array), interface_only(array)):
+                assert device_named("cuda").to_host(fs.fit(y).n) == 5
+                assert cuda.xp.cuda.get_current_stream().ptr == users.ptr
+    finally:
+        cuda.xp.cuda.Stream.null.use()
+
+
+def test_a_tensor_without_memory_is_refused(cuda, monkeypatch):
+    """As a DTensor is, this is a wrapper round a real one."""
+    torch, to_cuda, _ = cuda_torch(cuda, monkeypatch)
+    inner = to_cuda(torch.ones(1))
+
+    class Wrapper(type(inner)):
+        @classmethod
+        def __torch_dispatch__(cls, function, types, arguments=(), options=None):
+            return function(inner, *arguments[1:], **(options or {}))
+
+    wrapped = torch.Tensor._make_wrapper_subclass(Wrapper, (1,), device=inner.device)
+    scheduler = fs.PlateauScheduler(1.0, device=cuda)
+    for call in (scheduler.step, fs.RunningTrend(device=cuda).push, fs.fit, fs.SGD):
+        with pytest.raises(TypeError, match=r"Wrapper has no memory of its own.*full_tensor"):
+            call(wrapped)
+    assert scheduler.state_dict()["steps"] == 0
+
+
+@pytest.mark.gpu
+def test_jax_arrays_are_read_once_jax_has_written_them(rng):
+    jax = pytest.importorskip("jax")
+    if jax.default_backend() != "gpu":
+        pytest.skip("this JAX has no CUDA")
+    import cupy
+
+    y = rng.integers(0, 99, 2**22).astype(np.float32)
+    slowly = jax.jit(lambda y: jax.lax.fori_loop(0, 1000, lambda _, y: y[::-1] + 1, y))
+    assert float(fs.fit(slowly(y)).intercept) == pytest.approx(fs.fit(y + 1000).intercept)
+
+    weights, running = cupy.zeros(len(y), np.float32), fs.RunningTrend(device="cuda")
+    optimizer = fs.SGD(weights, lr=1.0)
+    for step in range(3):  # JAX reuses each gradient's memory as soon as it is let go
+        optimizer.step(slowly(y + step))
+        running.push(slowly(y + step)[0])
+    np.testing.assert_array_equal(weights.get(), -(3 * y + 3003))
+    assert float(running.trend().slope) == pytest.approx(1)
+    with pytest.raises(ValueError, match="read-only"):
+        fs.SGD(slowly(y))
 
 
 def test_missing_cupy_is_named(monkeypatch):

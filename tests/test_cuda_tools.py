@@ -1,6 +1,10 @@
 """The tracer, the launch helper, and the emulator's own power to find faults."""
 
 import math
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 from typing import NamedTuple
 
 import numba
@@ -9,7 +13,7 @@ import pytest
 
 from fastslope import ops
 from fastslope._compile.cuda.function import device_function
-from fastslope._compile.cuda.program import Program
+from fastslope._compile.cuda.program import Program, Struct
 from fastslope._core.devices import device_named
 from tests.cuda import fake_cupy
 from tests.cuda.emulator import KernelFault
@@ -83,6 +87,25 @@ def test_tuples_and_named_tuples_become_structs(cuda):
     out = cuda.xp.empty(4)
     run(NESTED, Pair(2**40, 0.5), True, out, types=PAIR)
     assert cuda.get(out).tolist() == [2**40 + 1, 0.5, 3, 2]
+
+
+def test_a_struct_is_read_afresh_at_each_launch(cuda):
+    out, pair = cuda.xp.empty((2, 4)), Struct(PAIR["Pair"])
+    program = Program("common.cuh", NESTED, PAIR)
+    for row in range(2):
+        pair["value"] = 7 + row
+        program.launch(device_named("cuda"), "test", 1, pair, True, out[row])
+    assert cuda.get(out)[:, 1].tolist() == [7, 8]
+
+
+@pytest.mark.parametrize("folder", ["kernels", "fastslope/kernels"])
+def test_the_sources_are_found_in_a_checkout_and_once_installed(tmp_path, folder):
+    root, caches = Path(__file__).parents[1], shutil.ignore_patterns("__pycache__")
+    shutil.copytree(root / "fastslope", tmp_path / "fastslope", ignore=caches)
+    shutil.copytree(root / "kernels", tmp_path / folder)
+    (tmp_path / folder / "only_here.cu").write_text("KERNEL only_here(int n) {}")
+    code = "from fastslope._compile.cuda.program import Program; Program('only_here.cu')"
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
 
 
 def test_structs_compile(architecture):
@@ -171,13 +194,15 @@ def test_the_emulator_exposes_a_missing_barrier_and_unset_shared_memory():
 
 @pytest.mark.emulated
 def test_the_stand_in_passes_scalars_as_cupy_does():
-    kernel = fake_cupy.RawKernel(Program("common.cuh", SCALE).source, "test")
+    kernel = fake_cupy.RawKernel(Program("common.cuh", SCALE).source, "test").kernel
     with pytest.raises(KernelFault, match="takes"):
         kernel((1,), (32,), (fake_cupy.zeros(3, np.float32), 3, 2.0))
 
 
+@pytest.mark.gpu
 def test_the_stand_in_has_nothing_that_cupy_lacks():
-    cupy = pytest.importorskip("cupy")
+    import cupy
+
     pairs = [(fake_cupy.ndarray, cupy.ndarray), (fake_cupy.cuda, cupy.cuda)]
     pairs += [(fake_cupy.Stream, cupy.cuda.Stream), (fake_cupy.cuda.runtime, cupy.cuda.runtime)]
     for fake, real in pairs:

@@ -1,5 +1,6 @@
 """What only a GPU has: launches, streams, graphs, devices and the compiled code."""
 
+import functools
 import re
 
 import numpy as np
@@ -9,8 +10,9 @@ import fastslope as fs
 from fastslope._fused.cpu import update as cpu
 from fastslope._fused.cuda.update import program
 from tests.cuda import fake_cupy
+from tests.cuda.foreign import interface_only
 from tests.cuda.nvrtc import assert_compiles
-from tests.cuda.plugin import Place, activity
+from tests.cuda.plugin import Place, activity, launches
 from tests.cuda.torch_tensors import cuda_torch
 from tests.optimizer_oracle import HALVES, Lion, assert_close, assert_same_state
 
@@ -68,15 +70,15 @@ def test_every_family_compiles_with_wide_accesses(architecture, dtype, monkeypat
 
 
 @pytest.mark.emulated
-@pytest.mark.parametrize(("make", "launches"), [(fs.Adam, 1), (whole_step, 2)])
-def test_a_list_takes_one_launch_a_pass_and_nothing_else(make, launches):
+@pytest.mark.parametrize(("make", "passes"), [(fs.Adam, 1), (whole_step, 2)])
+def test_a_list_takes_one_launch_a_pass_and_nothing_else(make, passes):
     cuda = Place("emulated")
     weights, first, second = ([cuda.put(np.ones(n), np.float32) for n in range(161)] for _ in "abc")
     optimizer = make(weights)
     optimizer.step(first)
     with activity() as counts:
         optimizer.step(second)
-    assert counts == {"launch": launches}
+    assert counts == {"launch": passes}
 
 
 def test_a_captured_step_follows_the_count_the_rate_and_skips(cuda, rng):
@@ -130,7 +132,7 @@ def test_state_moves_between_devices_which_round_alike(cuda, rng, dtype):
     assert_same_state(back, here)
 
 
-def test_o9_devices_do_not_mix(cuda):
+def test_devices_do_not_mix(cuda):
     on_device, on_host = cuda.put([1.0]), np.ones(1)
     for refused in (
         lambda: fs.SGD([on_device, on_host]),
@@ -152,8 +154,8 @@ def test_a_step_runs_on_the_arrays_own_device_and_current_stream():
     optimizer.step(grad)
     with fake_cupy.cuda.Device(1), stream:
         optimizer.step(grad)
-    launches = [detail[1:] for what, detail in fake_cupy.history if what == "launch"]
-    assert launches == [(1, 0)] * 2 + [(1, stream.ptr)] * 2
+    places = [detail[1:] for what, detail in fake_cupy.history if what == "launch"]
+    assert places == [(1, 0)] * 2 + [(1, stream.ptr)] * 2
     with pytest.raises(ValueError, match="grad is on cuda:0"):
         optimizer.step(fake_cupy.ones(3))
     assert optimizer.average.value.data.device_id == 1
@@ -162,28 +164,28 @@ def test_a_step_runs_on_the_arrays_own_device_and_current_stream():
 def test_torch_tensors_are_updated_in_place_on_torchs_stream(cuda, monkeypatch):
     torch, to_device, on_stream = cuda_torch(cuda, monkeypatch)
     weight, grad = to_device(torch.zeros(5, dtype=torch.bfloat16)), to_device(torch.ones(5))
-    optimizer, stream, version = fs.SGD([weight], lr=1.0), cuda.xp.cuda.Stream(), weight._version
+    optimizer, version = fs.SGD([weight], lr=1.0), weight._version
+    stream = cuda.xp.cuda.Stream(non_blocking=True)
+    cuda.xp.cuda.Device().synchronize()
     with on_stream(stream):
-        for _ in range(2):
+        for _ in range(2):  # the first step builds the kernel, and so may wait
+            cuda.delay(stream)
+            grad *= 2
             optimizer.step([grad])
-    stream.synchronize()
-    assert weight.cpu().tolist() == [-2] * 5 and weight._version > version
+    cuda.xp.cuda.Device().synchronize()
+    assert weight.cpu().tolist() == [-6] * 5 and weight._version > version
     if cuda.kind == "emulated":
-        assert {d[2] for what, d in fake_cupy.history if what == "launch"} == {stream.ptr}
+        assert launches() == {(0, stream.ptr)}
 
 
 @pytest.mark.parametrize("writable", [True, False])
 def test_an_array_interface_producer_is_written_only_if_it_allows(cuda, writable):
-    class Producer:
-        def __init__(self, array):
-            interface = array.__cuda_array_interface__
-            self.__cuda_array_interface__ = {**interface, "data": (array.data.ptr, not writable)}
-
+    offer = functools.partial(interface_only, read_only=not writable)
     weights, grad = cuda.put([0], np.float32), cuda.put([1], np.float32)
-    fs.SGD(weights, lr=1.0).step(Producer(grad))
+    fs.SGD(weights, lr=1.0).step(offer(grad))
     if writable:
-        fs.SGD(Producer(weights), lr=1.0).step(grad)
+        fs.SGD(offer(weights), lr=1.0).step(grad)
     else:
         with pytest.raises(ValueError, match="read-only"):
-            fs.SGD(Producer(weights))
+            fs.SGD(offer(weights))
     assert cuda.get(weights) == -1 - writable

@@ -10,7 +10,7 @@ from scipy import stats
 
 import fastslope as fs
 from tests import oracle
-from tests.samples import HARD, hard, hostile
+from tests.samples import FUNCTIONS, HARD, hard, hostile
 
 
 @pytest.mark.parametrize("discard", [0, 0.1])
@@ -134,19 +134,6 @@ def test_flat_noise_has_the_stated_variance_and_uniform_probabilities(rng):
 def test_ties_at_the_cutoff_do_not_tilt_the_slope(rng):
     trends = fs.fit(rng.integers(0, 3, (4000, 300)), quantile_discard=0.3)
     assert trends.p_decreasing.mean() == pytest.approx(0.5, abs=0.015)
-
-
-FUNCTIONS = {
-    "fit": lambda y, **axis: fs.fit(y, quantile_discard=0.1, **axis).stderr,
-    "rolling_fit": lambda y, **axis: fs.rolling_fit(y, 9, **axis).sigma,
-    "trimmed": lambda y, **axis: fs.rolling_fit(y, 9, quantile_discard=0.2, **axis).sigma,
-    "rolling_slope": lambda y, **axis: fs.rolling_slope(y, 9, **axis),
-    "rolling_quantile": lambda y, **axis: fs.rolling_quantile(y, 9, 0.3, **axis),
-    "count": fs.count_steps_without_decrease,
-    "robust": fs.count_steps_without_decrease_robust,
-    "increase": fs.count_steps_without_increase,
-    "probability": fs.probability_that_sequence_is_increasing,
-}
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)

@@ -3,9 +3,10 @@
 import functools
 import sys
 import threading
+import weakref
 from collections import deque
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,19 +17,37 @@ from fastslope._core.interop import is_tensor
 _ALREADY_ACTIVE = nullcontext()
 
 
-class _Loans(threading.local):
-    """Foreign arrays that must outlive our kernels: their owner knows nothing of our stream."""
-
-    def __init__(self) -> None:
-        self.new: list[Array] = []
-        self.in_use: deque[tuple[Any, list[Array]]] = deque()
-
-
 class _Handle(NamedTuple):
     address: int
 
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, self.address
+
+
+class _Switch:
+    """Makes a device current, and a stream on it if one is given.
+
+    CuPy's own `with stream:` would not do: leaving it undoes the user's `stream.use()`.
+    """
+
+    __slots__ = ("_cuda", "_device", "_index", "_previous", "_stream")
+
+    def __init__(self, cuda: Any, index: int, stream: Any) -> None:
+        self._cuda, self._index, self._stream = cuda, index, stream
+
+    def __enter__(self) -> None:
+        self._device = self._cuda.runtime.getDevice()
+        if self._device != self._index:
+            self._cuda.runtime.setDevice(self._index)
+        if self._stream is not None:
+            self._previous = self._cuda.get_current_stream(self._index)
+            self._stream.use()
+
+    def __exit__(self, *error: object) -> None:
+        if self._stream is not None:
+            self._previous.use()
+        if self._device != self._index:
+            self._cuda.runtime.setDevice(self._device)
 
 
 class Gpu(Device):
@@ -38,42 +57,47 @@ class Gpu(Device):
 
     def __init__(self, cupy: Any, index: int) -> None:
         self.xp, self.index, self.name = cupy, index, f"cuda:{index}"
-        self._loans = _Loans()
+        self._cuda = cupy.cuda
+        self._loans: deque[tuple[Any, Any]] = deque()  # an event, and memory in use until then
+        self._repaying = threading.Lock()
 
     def active(self, source: Any = None) -> AbstractContextManager[Any]:
         stream = None if isinstance(source, self.xp.ndarray) else self._torch_stream(source)
-        borrowed = self._loans.new
-        if stream is None and not borrowed and self.xp.cuda.runtime.getDevice() == self.index:
+        if stream is None and self._cuda.runtime.getDevice() == self.index:
             return _ALREADY_ACTIVE
-        self._loans.new = []
-        return self._switched(stream, borrowed)
+        return _Switch(self._cuda, self.index, stream)
 
     def _torch_stream(self, source: Any) -> Any:
         """Torch's stream serves a CUDA tensor, and anything else while CuPy's is the default."""
         torch = sys.modules.get("torch")
         if torch is None or not torch.cuda.is_initialized():
             return None
-        ours = self.xp.cuda.get_current_stream(self.index).ptr
-        theirs = torch._C._cuda_getCurrentRawStream(self.index)
+        ours = self._cuda.get_current_stream(self.index).ptr
+        theirs = _stream_reader(torch, self.index)(self.index)
         if theirs == ours or (ours and not (is_tensor(source) and source.is_cuda)):
             return None
-        return self.xp.cuda.Stream.from_external(_Handle(theirs))
+        return _external_stream(self._cuda.Stream, theirs)
 
-    @contextmanager
-    def _switched(self, stream: Any, borrowed: list[Array]) -> Iterator[None]:
-        cuda, in_use = self.xp.cuda, self._loans.in_use
-        with cuda.Device(self.index), stream or cuda.get_current_stream(self.index) as current:
-            try:
-                yield
-            finally:
-                if borrowed and not current.is_capturing():
-                    while in_use and in_use[0][0].done:
-                        in_use.popleft()
-                    in_use.append((current.record(), borrowed))
+    def borrow(self, array: Array) -> None:
+        """Keeps a foreign array's memory until the work queued on it, and on its views, is done.
+
+        Its owner knows nothing of our stream. All that work is queued by the time `array` is
+        dropped, as each view refers to it.
+        """
+        stream = self._torch_stream(None) or self._cuda.get_current_stream(self.index)
+        with self._repaying, self.active():
+            while self._loans and not self.capturing() and self._loans[0][0].done:
+                self._loans.popleft()
+        weakref.finalize(array, self._keep, array.data, stream).atexit = False
+
+    def _keep(self, memory: Any, stream: Any) -> None:
+        with _Switch(self._cuda, self.index, None):
+            if not stream.is_capturing():
+                self._loans.append((stream.record(), memory))
 
     def to_host(self, array: Array) -> np.ndarray:
         """Waits for the whole device, as the last writer may have been on any stream."""
-        with self.xp.cuda.Device(self.index) as device:
+        with self._cuda.Device(self.index) as device:
             device.synchronize()
             return array.get()
 
@@ -93,7 +117,7 @@ class Gpu(Device):
         return None if kind is None or not address else (address, 0, kind, 0.0)
 
     def capturing(self) -> bool:
-        return bool(self.xp.cuda.get_current_stream(self.index).is_capturing())
+        return bool(self._cuda.get_current_stream(self.index).is_capturing())
 
     def supersede(self, old: Any, new: Any) -> Any:
         """Keeps the old memory, as a captured graph may go on writing to it."""
@@ -101,6 +125,22 @@ class Gpu(Device):
             return new
         old.take_over(new)
         return old
+
+
+@functools.cache
+def _stream_reader(torch: Any, index: int) -> Callable[[int], int]:
+    """Reads the address of torch's current stream; its private way is many times quicker."""
+
+    def public(index: int) -> int:
+        return torch.cuda.current_stream(index).cuda_stream
+
+    private = getattr(torch._C, "_cuda_getCurrentRawStream", public)
+    return private if private(index) == public(index) else public
+
+
+@functools.lru_cache(256)
+def _external_stream(stream_class: Any, address: int) -> Any:
+    return stream_class.from_external(_Handle(address))
 
 
 @functools.cache
@@ -147,14 +187,14 @@ def cuda_view(name: str, value: Any) -> tuple[Array, Gpu]:
         if hasattr(value, "__dlpack__"):
             # The producer orders its work before the stream that is current during the exchange.
             device = _gpu(cupy, value.__dlpack_device__()[1])
-            with device._switched(device._torch_stream(value), []):
+            with device.active(value):
                 array = cupy.from_dlpack(value)
         else:
             array = cupy.asarray(value)
     except (TypeError, ValueError, RuntimeError, BufferError) as error:
         raise TypeError(f"{name} cannot be used as a CUDA array: {error}") from error
     device = _gpu(cupy, array.data.device_id)
-    device._loans.new.append(array)
+    device.borrow(array)
     return array, device
 
 
@@ -172,6 +212,9 @@ def _tensor_view(cupy: Any, tensor: Any) -> Array:
     """By address: an exchange protocol would cost time, and order or wait for streams."""
     if tensor.is_neg() or tensor.is_conj():
         raise ValueError("it is a lazily negated or conjugated tensor")
+    if tensor.numel() and not tensor.data_ptr():
+        kind = type(tensor).__name__
+        raise ValueError(f"this {kind} has no memory of its own; a DTensor's is in .full_tensor()")
     dtype = _numpy_dtype(tensor.dtype)
     size = tensor.untyped_storage().nbytes() - tensor.storage_offset() * dtype.itemsize
     memory = cupy.cuda.UnownedMemory(

@@ -19,7 +19,7 @@ from tests.cuda import emulator
 DEVICES = 2
 GUARD, RUBBISH = 256, 0x7B
 
-history = []  # (what, detail): "launch", "array" (an operation), "alloc", "upload" or "wait"
+history = []  # (what, detail): "launch", "array" (an operation), "alloc", "upload", "event", "wait"
 _capturing = set()
 _streams = weakref.WeakValueDictionary()  # by address
 
@@ -28,7 +28,8 @@ class _Current(threading.local):
     def __init__(self):
         self.device = 0
         self.devices = []
-        self.streams = [[Stream.null] for _ in range(DEVICES)]
+        self.streams = [Stream.null] * DEVICES
+        self.entered = [[Stream.null] for _ in range(DEVICES)]
 
 
 class Device:
@@ -50,8 +51,7 @@ class Device:
 
 class Stream:
     def __init__(self, null=False, non_blocking=False):
-        self.ptr = 0 if null else id(self)
-        self._work = []
+        self.ptr, self.device_id = (0, -1) if null else (id(self), _current.device)
         _streams[self.ptr] = self
 
     @classmethod
@@ -60,17 +60,27 @@ class Stream:
         assert version == 0
         return _streams[address]
 
-    def __enter__(self):
-        _current.streams[_current.device].append(self)
+    def use(self):
+        if self.device_id not in (-1, _current.device):
+            raise RuntimeError("the stream's device does not match with the current device")
+        _current.streams[_current.device] = self
         return self
 
+    def __enter__(self):
+        _current.entered[_current.device].append(self)
+        return self.use()
+
     def __exit__(self, *error):
-        _current.streams[_current.device].pop()
+        """As in CuPy, this goes back to the enclosing `with`, whatever `use` chose since."""
+        _current.entered[_current.device].pop()
+        _current.entered[_current.device][-1].use()
 
     def synchronize(self):
         _wait("stream")
 
     def record(self):
+        assert self.device_id in (-1, _current.device)  # the event is made on the current one
+        history.append(("event", self.ptr))
         return SimpleNamespace(done=True)
 
     def is_capturing(self):
@@ -93,7 +103,12 @@ _current = _Current()
 
 
 def get_current_stream(device_id=-1):
-    return _current.streams[_current.device if device_id < 0 else device_id][-1]
+    return _current.streams[_current.device if device_id < 0 else device_id]
+
+
+def _set_device(index):
+    assert index < DEVICES
+    _current.device = index
 
 
 def _wait(detail):
@@ -134,9 +149,10 @@ class UnownedMemory(_Memory):
         self.ptr, self.size, self.owner = ptr, size, owner
 
 
-def _wrap(host, memory):
+def _wrap(host, memory, viewed=None):
     array = object.__new__(ndarray)
     array._host, array._memory = host, memory
+    array.base = viewed if viewed is None or viewed.base is None else viewed.base
     array.data = SimpleNamespace(ptr=host.ctypes.data, device_id=memory.device_id, mem=memory)
     return array
 
@@ -178,7 +194,7 @@ def _update(function, target, *arguments):
 def _view_or_copy(function, array, *arguments, **options):
     result = function(array._host, *arguments, **options)
     if result.size == 0 or np.may_share_memory(result, array._host):
-        return _wrap(result, array._memory)
+        return _wrap(result, array._memory, array)
     return _compute(function, array, *arguments, **options)
 
 
@@ -256,7 +272,7 @@ class ndarray:
         index = index if isinstance(index, tuple) else (index,)
         if not any(isinstance(item, ndarray | np.ndarray | list) for item in index):
             index = index if any(item is ... for item in index) else (*index, ...)
-            return _wrap(self._host[index], self._memory)
+            return _wrap(self._host[index], self._memory, self)
         if any(getattr(item, "dtype", None) == np.bool_ for item in index):
             _wait("mask")
         index = _unwrap(index, [], indexing=True)
@@ -296,8 +312,8 @@ for _name in ("__float__", "__int__", "__bool__", "item", "tolist"):
 
 # Each name is CuPy's too, with NumPy's meaning; a test checks the first claim.
 COMPUTED = """zeros ones full zeros_like ones_like full_like arange where stack concatenate argsort
-hypot
-sort cumsum take_along_axis isfinite isnan abs sqrt exp log maximum minimum diff roll""".split()  # noqa: SIM905
+sort cumsum take_along_axis isfinite isnan abs sqrt exp log maximum minimum diff roll
+hypot""".split()  # noqa: SIM905
 VIEWED = ["moveaxis", "broadcast_to", "ravel", "reshape"]
 globals().update({name: functools.partial(_compute, getattr(np, name)) for name in COMPUTED})
 globals().update({name: functools.partial(_view_or_copy, getattr(np, name)) for name in VIEWED})
@@ -366,16 +382,31 @@ def _by_value(argument):
     value = np.asarray(argument)
     if value.size != 1 or value.dtype.kind not in "biufV":
         raise TypeError(f"Unsupported kernel argument {argument!r}")
-    return value.dtype.kind.translate(str.maketrans("bu", "ii")), value.tobytes()
+    address = (argument if isinstance(argument, np.ndarray) else value).__array_interface__["data"]
+    kind = value.dtype.kind.translate(str.maketrans("bu", "ii"))
+    return kind, ctypes.string_at(address[0], value.nbytes)
 
 
 class RawKernel:
     def __init__(self, code, name, options=()):
         assert isinstance(options, tuple)
-        self.name, self._kernel = name, emulator.Kernel(code, name)
+        self._code, self._name = code, name
+
+    @property
+    def kernel(self):
+        return _Function(self._name, emulator.Kernel(self._code, self._name))
+
+
+class _Function:
+    """A kernel that is loaded on one device."""
+
+    def __init__(self, name, kernel):
+        self.name, self._kernel, self._device = name, kernel, _current.device
 
     def __call__(self, grid, block, args):
         ((blocks,), (threads,)) = grid, block
+        if self._device != _current.device:
+            raise emulator.KernelFault(f"{self.name} was loaded on another device")
         arrays = [argument for argument in args if isinstance(argument, ndarray)]
         if any(array.data.device_id != _current.device for array in arrays):
             raise emulator.KernelFault(f"{self.name} was given an array on another device")
@@ -396,5 +427,7 @@ cuda = SimpleNamespace(
     UnownedMemory=UnownedMemory,
     MemoryPointer=lambda mem, offset: SimpleNamespace(mem=mem, ptr=mem.ptr + offset),
     get_current_stream=get_current_stream,
-    runtime=SimpleNamespace(getDevice=lambda: _current.device, getDeviceCount=lambda: DEVICES),
+    runtime=SimpleNamespace(
+        getDevice=lambda: _current.device, setDevice=_set_device, getDeviceCount=lambda: DEVICES
+    ),
 )

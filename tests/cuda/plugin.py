@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import os
 import sys
+import traceback
 from collections import Counter
 
 import numpy as np
@@ -10,6 +12,13 @@ import pytest
 
 from tests.cuda import emulator, fake_cupy
 from tests.cuda.nvrtc import ARCHITECTURES
+
+# JAX would otherwise take three quarters of the card in each process.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+_SPIN = """extern "C" __global__ void spin(long long cycles) {
+    for (const long long start = clock64(); clock64() - start < cycles;) {}
+}"""
 
 CUDA = [
     pytest.param("emulated", marks=pytest.mark.emulated),
@@ -38,6 +47,11 @@ class Place:
     def get(self, array):
         """A NumPy copy of an array, or of a plain number."""
         return array.get() if hasattr(array, "__cuda_array_interface__") else np.array(array)
+
+    def delay(self, stream):
+        """Holds a real stream up for about 0.1 s, so that work on any other overtakes it."""
+        if self.kind == "gpu":
+            self.xp.RawKernel(_SPIN, "spin")((1,), (1,), (200_000_000,), stream=stream)
 
     @contextlib.contextmanager
     def never_waiting(self):
@@ -82,6 +96,11 @@ def activity():
     counts.update(what for what, _ in fake_cupy.history[start:])
 
 
+def launches():
+    """The devices and streams that kernels have been launched on under emulation."""
+    return {detail[1:] for what, detail in fake_cupy.history if what == "launch"}
+
+
 @functools.cache
 def no_gpu():
     try:
@@ -93,10 +112,23 @@ def no_gpu():
     return None
 
 
+def _finish_on_the_device():
+    """A kernel's fault shows only at a later wait, and then spoils the process for good."""
+    try:
+        sys.modules["cupy"].cuda.Device().synchronize()
+    except RuntimeError:
+        if "PYTEST_XDIST_WORKER" in os.environ:
+            traceback.print_exc(file=sys.__stderr__)
+            os._exit(1)  # xdist fails this test, and starts another worker for the rest
+        raise
+
+
 @pytest.fixture(autouse=True)
 def _cuda_as_marked(request):
-    if request.node.get_closest_marker("gpu") and no_gpu():
-        pytest.skip(no_gpu())
+    if request.node.get_closest_marker("gpu"):
+        if no_gpu():
+            pytest.skip(no_gpu())
+        request.addfinalizer(_finish_on_the_device)
     if request.node.get_closest_marker("emulated"):
         if emulator.missing():
             pytest.skip(emulator.missing())

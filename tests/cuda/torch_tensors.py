@@ -5,6 +5,21 @@ import pytest
 from tests.cuda import fake_cupy
 
 
+class OnStream:
+    """Plays `torch.cuda.stream`, and the class itself plays the current stream."""
+
+    cuda_stream = 0
+
+    def __init__(self, stream):
+        self.stream = stream
+
+    def __enter__(self):
+        OnStream.cuda_stream = self.stream.ptr
+
+    def __exit__(self, *error):
+        OnStream.cuda_stream = 0
+
+
 def cuda_torch(place, monkeypatch):
     """Torch; a function that moves a tensor to the device; and one that makes a stream current."""
     torch = pytest.importorskip("torch")
@@ -33,20 +48,6 @@ def cuda_torch(place, monkeypatch):
         def item(self):
             return self.cpu().item()
 
-    class OnStream:
-        address = 0
-
-        def __init__(self, stream):
-            self.stream = stream
-
-        def __enter__(self):
-            OnStream.address = self.stream.ptr
-
-        def __exit__(self, *error):
-            OnStream.address = 0
-
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    monkeypatch.setattr(
-        torch._C, "_cuda_getCurrentRawStream", lambda index: OnStream.address, raising=False
-    )
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda index: OnStream)
     return torch, lambda tensor: tensor.clone().as_subclass(Posing), OnStream

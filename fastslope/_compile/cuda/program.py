@@ -42,8 +42,23 @@ _NOISE = re.compile(r"//.*|\bconst\b|\b__restrict__\b|\b__grid_constant__\b")
 Convert = Callable[[Any], Any]
 
 
+class Struct(np.ndarray):
+    """One zeroed record that a kernel takes by value, to be refilled between launches.
+
+    CuPy asks for the array interface at each launch, and NumPy is slow to describe a record.
+    """
+
+    __array_interface__: Any = None
+
+    def __new__(cls, dtype: np.dtype[Any]) -> "Struct":
+        plain = np.zeros(1, dtype)
+        struct = plain.view(cls)
+        struct.__array_interface__ = plain.__array_interface__
+        return struct
+
+
 class Program:
-    """A .cu file, preceded by common.cuh, `types` and `prelude`. Nothing is built until a launch.
+    """A .cu file, preceded by common.cuh, `types` and `prelude`. Nothing is built until it is used.
 
     `types` gives C names to dtypes: a plain one becomes an alias, a structured one a struct.
     """
@@ -75,12 +90,15 @@ class Program:
         self.bind(device, name, blocks)(*arguments)
 
     def bind(self, device: Gpu, name: str, blocks: int, *first: Any) -> Callable[..., None]:
-        """A launcher that takes the arguments after `first`, which are checked only once."""
+        """A launcher that takes the arguments after `first`, which are checked only once.
+
+        Both this and the launcher are for calling within `device.active()`.
+        """
         if not 0 <= blocks <= MAX_BLOCKS:
             raise ValueError(f"{name} would need {blocks:,} blocks, more than one launch can have")
         if (device, name) not in self._kernels:
             self._kernels[device, name] = (
-                device.xp.RawKernel(self.source, name, OPTIONS),
+                device.xp.RawKernel(self.source, name, OPTIONS).kernel,  # as built for this device
                 [self._converter(device, name, text.split()) for text in self.parameters[name]],
             )
         kernel, converters = self._kernels[device, name]
@@ -112,11 +130,19 @@ class Program:
                 raise TypeError(f"{label} has the type {kind}, which is not among `types`")
             dtype = np.dtype(plain)
         if dtype.names is not None:
-            return lambda value: np.asarray(value, dtype).reshape(1)
+            return _record(dtype)
         if dtype in (np.int64, np.float64):  # which is how CuPy passes Python's own numbers
             return float if dtype.kind == "f" else operator.index
         scalar = dtype.type
         return (lambda value: scalar(operator.index(value))) if dtype.kind in "iu" else scalar
+
+
+def _record(dtype: np.dtype[Any]) -> Convert:
+    def convert(value: Any) -> Any:
+        ready = type(value) is Struct and value.dtype is dtype
+        return value if ready else np.asarray(value, dtype).reshape(1)
+
+    return convert
 
 
 def _pointer(device: Gpu, label: str, dtype_name: str | None) -> Convert:
@@ -125,7 +151,7 @@ def _pointer(device: Gpu, label: str, dtype_name: str | None) -> Convert:
     passed: set[Any] = set()  # `dtype.name` is slow
 
     def convert(array: Any) -> Any:
-        if array is None or type(array) is int:
+        if type(array) is int or array is None:
             return array or 0  # older CuPy does not pass None as a null pointer
         if not isinstance(array, ndarray) or array.data.device_id != index:
             raise TypeError(f"{label} must be an array on {device}, got {type(array).__name__}")

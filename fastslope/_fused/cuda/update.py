@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fastslope._compile.cuda.program import Program
+from fastslope._compile.cuda.program import Program, Struct
 from fastslope._core import gpu
 from fastslope._core.devices import Array
 from fastslope._fused.cuda.update_source import source
@@ -25,6 +25,7 @@ def _program(work: str, addresses: int) -> Program:
     return Program("update.cu", work, {"Inputs": _inputs_dtype(addresses)})
 
 
+@functools.cache
 def _inputs_dtype(addresses: int) -> np.dtype[Any]:
     return np.dtype([("addresses", np.int64, (addresses,))])
 
@@ -75,8 +76,8 @@ class Launch:
                 before,
                 totals if number == len(batches) else None,
             )
-            inputs = np.zeros(1, _inputs_dtype(_capacity(len(rows) * width)))
-            cells = inputs["addresses"][0, : len(rows) * width].reshape(-1, width)
+            inputs = Struct(_inputs_dtype(_capacity(len(rows) * width)))
+            cells = np.asarray(inputs)["addresses"][0, : len(rows) * width].reshape(-1, width)
             unbroken = rows[-1] - rows[0] == len(rows) - 1  # a slice is much quicker
             chosen = slice(int(rows[0]), int(rows[-1]) + 1) if unbroken else rows
             self._launches.append((launch, inputs, cells, chosen))

@@ -10,8 +10,8 @@ from fastslope._core.gpu import Gpu
 from fastslope._stats.cuda.correlation import revised
 from fastslope._stats.cuda.select import select_rows
 from fastslope._stats.cuda.statistics import (
-    LINE,
     PART,
+    SUMMARY,
     WARP,
     Tables,
     divide_up,
@@ -20,26 +20,11 @@ from fastslope._stats.cuda.statistics import (
     trend_tables,
 )
 
-SUMMARY = LINE + 1  # words in the struct
 GROUP = 16  # summaries that one thread joins
 
 
 def fit_program(dtype: Any, uneven: bool = False) -> Program:
     return program("fit.cu", dtype, 128, UNEVEN=uneven, GROUP=GROUP)
-
-
-def summarise_parts(
-    device: Gpu, series: Array, x: Array, length: int, cutoffs: Array = None, pushed: Array = None
-) -> Array:
-    """The summaries of each `length` values in the rows of a contiguous array."""
-    rows, size = series.shape
-    parts = max(divide_up(size, length), 1) + (pushed is not None)
-    x_step = size if x is not None and len(x) > 1 else 0
-    summaries = device.xp.empty((rows, parts, SUMMARY), np.float64)
-    arguments = (series, x, x_step, rows, size, parts, length, cutoffs, pushed, summaries)
-    code = fit_program(series.dtype, x is not None)
-    for_each(code, device, "summarise_parts", rows * parts * WARP, *arguments)
-    return summaries
 
 
 def summarise(
@@ -49,12 +34,16 @@ def summarise(
     xp, (rows, size) = device.xp, series.shape
     series, x = xp.ascontiguousarray(series), None if x is None else xp.ascontiguousarray(x)
     cutoffs = select_rows(device, series, quantile) if quantile < 1 else None
-    summaries = summarise_parts(device, series, x, PART, cutoffs, pushed)
-    while (parts := summaries.shape[1]) > GROUP:
-        code, groups = fit_program(series.dtype, x is not None), divide_up(parts, GROUP)
+    code, x_step = fit_program(series.dtype, x is not None), 0 if x is None or len(x) == 1 else size
+    parts = max(divide_up(size, PART), 1) + (pushed is not None)
+    summaries = xp.empty((rows, parts, SUMMARY), np.float64)
+    arguments = (series, x, x_step, rows, size, parts, cutoffs, pushed, summaries)
+    for_each(code, device, "summarise_parts", rows * parts * WARP, *arguments)
+    while parts > GROUP:
+        groups = divide_up(parts, GROUP)
         fewer = xp.empty((rows, groups, SUMMARY), np.float64)
         for_each(code, device, "join_parts", rows * groups, summaries, rows, parts, fewer)
-        summaries = fewer
+        summaries, parts = fewer, groups
     return summaries, rows, parts, size
 
 

@@ -8,9 +8,9 @@ from fastslope._compile.cuda.program import Program
 from fastslope._core.devices import Array
 from fastslope._core.gpu import Gpu
 from fastslope._stats.cuda import wavelet
-from fastslope._stats.cuda.fits import SUMMARY, summarise_parts
 from fastslope._stats.cuda.statistics import (
     BLOCK,
+    SUMMARY,
     WARP,
     Tables,
     divide_up,
@@ -58,7 +58,7 @@ def rolling_slope(device: Gpu, series: Array, window: int) -> Array:
     out = device.xp.empty(series.shape, np.float64)
     if series.size and series.shape[1] >= window:
         y, dealt = _flat(device, series), tiling(series.size, window)
-        code, cores = rolling_program(y.dtype), _cores(device, y, None, dealt)
+        code, cores = rolling_program(y.dtype), _cores(device, y, None, dealt, True)
         pending, per_spread = device.xp.zeros(1 + dealt.tiles, np.uint64), 12 / (window**3 - window)
         threads = dealt.tiles * WARP
         for_each(code, device, "finite_slopes", threads, y, *dealt, cores, per_spread, out, pending)
@@ -78,7 +78,7 @@ def rolling_fit(
             wavelet.trimmed_fits(device, y, x, window, quantile, tables)
         else:
             code, dealt = rolling_program(y.dtype, x is not None), tiling(y.size, window)
-            arguments = (y, x, *dealt, _cores(device, y, x, dealt), None, *tables)
+            arguments = (y, x, *dealt, _cores(device, y, x, dealt, False), None, *tables)
             for_each(code, device, "rolling_fits", dealt.tiles * WARP, *arguments)
     return _blank(counts, series, window, 0), _blank(fields, series, window, np.nan)
 
@@ -111,12 +111,15 @@ def _blank(results: Array, series: Array, window: int, value: float) -> Array:
     return results
 
 
-def _cores(device: Gpu, y: Array, x: Array, dealt: Tiling) -> Array:
+def _cores(device: Gpu, y: Array, x: Array, dealt: Tiling, slopes_only: bool) -> Array:
     """The summary of `covered` values from the start of each tile, by doubling; or None."""
     if not dealt.covered:
         return None
     code = rolling_program(y.dtype, x is not None)
-    tiles = summarise_parts(device, y[None], None if x is None else x[None], TILE)[0]
+    tiles = device.xp.empty((y.size // TILE, SUMMARY), np.float64)
+    for_each(
+        code, device, "summarise_tiles", len(tiles) * WARP, y, x, len(tiles), slopes_only, tiles
+    )
     spans, length = tiles, 1
     for odd in map(int, f"{dealt.covered // TILE:b}"[1:]):
         count = len(tiles) - (2 * length + odd) + 1

@@ -18,6 +18,7 @@ Formula = tuple[Any, ...]  # a function, and the types of its parameters
 
 WARP, BLOCK = 32, 256
 LINE = len(Line._fields)
+SUMMARY = LINE + 1  # words in the struct
 PART = 4096  # the most values that a warp summarises at once
 FLOAT64 = np.dtype(np.float64)
 

@@ -1,4 +1,4 @@
-"""What is particular to the statistics on a GPU. Their answers are tested with the CPU's."""
+"""What is particular to streams and the scheduler on a GPU, besides their answers."""
 
 import pickle
 
@@ -8,40 +8,10 @@ import pytest
 
 import fastslope as fs
 from fastslope._control.cuda import plateau as schedule
-from fastslope._stats.cuda import counts, fits, rolling, select, wavelet
-from fastslope._stats.cuda.statistics import BLOCK, WARP, program
-from tests import oracle
 from tests.cuda import fake_cupy
-from tests.cuda.nvrtc import assert_compiles
-from tests.cuda.plugin import activity
+from tests.cuda.foreign import interface_only
+from tests.cuda.plugin import activity, launches
 from tests.cuda.torch_tensors import cuda_torch
-from tests.samples import hard
-from tests.test_counts import assert_counts
-from tests.test_cuda_arrays import interface_only
-from tests.test_series import FUNCTIONS
-
-PROGRAMS = {
-    "fit": lambda dtype: [fits.fit_program(dtype, uneven) for uneven in (False, True)],
-    "select": lambda dtype: [program("select.cu", dtype, n) for n in (WARP, BLOCK)],
-    "counts": lambda dtype: [counts.counts_program(dtype)],
-    "rolling": lambda dtype: [rolling.rolling_program(dtype, uneven) for uneven in (False, True)],
-    "quantiles": lambda dtype: [rolling.quantiles_program(dtype, n) for n in (WARP, BLOCK)],
-    "wavelet": lambda dtype: [wavelet.wavelet_program(dtype, uneven) for uneven in (False, True)],
-    "streams": lambda dtype: [program("streams.cu", dtype, n) for n in (WARP, BLOCK)],
-}
-
-
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("family", PROGRAMS)
-def test_compiles(architecture, family, dtype):
-    for each in PROGRAMS[family](np.dtype(dtype)):
-        assert "ftz.f64.f32" not in assert_compiles(each, architecture)
-
-
-@pytest.mark.parametrize("threads", [WARP, BLOCK])
-def test_the_scheduler_compiles(architecture, threads):
-    assert_compiles(schedule.schedule_program(threads), architecture)
-
 
 # How to make each kind of object, and the method that takes one value.
 STREAMS = {
@@ -81,7 +51,7 @@ def losses(rng):
 
 
 @pytest.mark.parametrize("name", BOUNDED)
-def test_g1_device_scalars_are_never_copied_to_the_host(cuda, name, losses):
+def test_device_scalars_are_never_copied_to_the_host(cuda, name, losses):
     made, push = make(name, cuda)
     scalars = list(cuda.put(losses))
     push(scalars[0])
@@ -230,113 +200,19 @@ def test_a_second_device(name, losses):
     assert_as_cpu(pickle.loads(pickle.dumps(made)), name, losses[:200])
 
 
-def launches():
-    """The devices and streams that kernels have been launched on."""
-    return {detail[1:] for what, detail in fake_cupy.history if what == "launch"}
-
-
-@pytest.mark.emulated
-@pytest.mark.parametrize("name", FUNCTIONS)
-def test_functions_run_on_the_arrays_device_and_its_stream(name, rng):
-    y = rng.integers(0, 99, (40, 3))
-    with fake_cupy.cuda.Device(1), fake_cupy.cuda.Stream() as stream:
-        given = fake_cupy.asarray(y)
-        with fake_cupy.cuda.Device(0), activity() as counts:
-            found = FUNCTIONS[name](given, axis=0)
-    assert (launches(), found.device.id) == ({(1, stream.ptr)}, 1)
-    assert counts["wait"] == counts["upload"] == 0
-    np.testing.assert_allclose(found.get(), FUNCTIONS[name](y, axis=0), rtol=1e-9, atol=1e-12)
-
-
 @pytest.mark.parametrize("name", STREAMS)
 def test_torch_losses_on_a_side_stream(cuda, monkeypatch, name, losses):
     torch, to_cuda, torch_on = cuda_torch(cuda, monkeypatch)
     stream = cuda.xp.cuda.Stream(non_blocking=True)
     with torch_on(stream):
         made, push = make(name, cuda)
-        for loss in to_cuda(torch.tensor(losses[:200], requires_grad=True)):
+        given = to_cuda(torch.tensor(losses[:200], requires_grad=True))
+        for step, loss in enumerate(given):
+            if step in (0, 199):
+                cuda.delay(stream)
             push(loss * 2)
         push(0.5)
-    assert cuda.kind == "gpu" or launches() == {(0, stream.ptr)}
+    if cuda.kind == "emulated":
+        assert launches() == {(0, stream.ptr)}
     stream.synchronize()
     assert_as_cpu(made, name, [*2 * losses[:200], 0.5])
-
-
-@pytest.mark.gpu
-def test_work_is_ordered_after_its_input_on_a_side_stream():
-    import cupy
-
-    with cupy.cuda.Stream(non_blocking=True):
-        y = cupy.zeros(20_000_000)
-        for _ in range(200):  # a launch on any other stream would overtake these
-            y += 1
-        assert float(fs.fit(y).intercept) == 200
-
-
-@pytest.fixture
-def small_parts(monkeypatch):
-    """Makes a short series take the paths of a very long one."""
-    monkeypatch.setattr(fits, "PART", 4)
-    monkeypatch.setattr(select, "SHORTEST_PART", 200)
-    monkeypatch.setattr(counts, "SEARCHED", 100)
-    monkeypatch.setattr(wavelet, "BATCH", 300)
-
-
-@pytest.mark.usefixtures("small_parts")
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_series_that_are_shared_among_blocks(cuda, dtype):
-    names = ["steep", "tied", "gaps", "1e17 leaves", "long gap"]
-    ys = np.array([*(hard(name, 1201) for name in names), np.full(1201, np.nan)], dtype)
-    fits = fs.fit(cuda.put(ys), quantile_discard=0.1)
-    rolled = fs.rolling_fit(cuda.put(ys), 70, quantile_discard=0.1)
-    quantiles = cuda.get(fs.rolling_quantile(cuda.put(ys), 70, 0.8))
-    for row, y in enumerate(ys):
-        oracle.assert_trend(oracle.on_host(fits, cuda, row), oracle.fit(y, 0.1))
-        for end in range(70, 1202, 87):
-            exact = oracle.fit(y[end - 70 : end], 0.1)
-            oracle.assert_trend(oracle.on_host(rolled, cuda, (row, end - 1)), exact)
-        assert_counts(cuda, y.tolist())
-        expected = [oracle.quantile(y[end - 70 : end], 0.8) for end in range(70, 1202)]
-        np.testing.assert_array_equal(quantiles[row], [np.nan] * 69 + expected)
-
-
-@pytest.mark.parametrize("name", ["offset", "steep", "1e17 leaves", "twelve decades", "long gap"])
-def test_long_windows_do_not_drift(cuda, name):
-    y, window = hard(name, 20_000), 4100
-    trends = fs.rolling_fit(cuda.put(y), window)
-    for end in (window + 127, len(y) // 3 + window + 1, len(y) // 2 + 60, len(y)):
-        exact = oracle.fit(y[end - window : end])
-        oracle.assert_trend(oracle.on_host(trends, cuda, end - 1), exact)
-
-
-def test_a_far_value_leaves_a_few_close_ones(cuda):
-    window = 700_001
-    y = np.full(window + 8, np.nan)
-    y[0], y[window - 4 : window] = 5.0, [1.0, 2.5, 1.5, 0.7]
-    last = oracle.on_host(fs.rolling_fit(cuda.put(y), window), cuda, window + 3)
-    assert last.stderr == pytest.approx(oracle.fit([1.0, 2.5, 1.5, 0.7]).stderr, rel=1e-9)
-
-
-def test_both_zeros_tie_at_the_cutoff(cuda):
-    y = [-0.0, 0.0, -1.0, -0.0, 5.0, 0.0, -0.0]
-    last = oracle.on_host(fs.rolling_fit(cuda.put(y), 7, quantile_discard=0.7), cuda, -1)
-    oracle.assert_trend(last, oracle.fit(y, 0.7))
-
-
-@pytest.mark.parametrize("name", FUNCTIONS)
-def test_subnormal_float32_is_not_flushed(cuda, rng, name):
-    y = (1e-41 * rng.normal(size=50)).astype(np.float32)
-    found = cuda.get(FUNCTIONS[name](cuda.put(y)))
-    np.testing.assert_allclose(found, FUNCTIONS[name](y.astype(float)), rtol=1e-9)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("shape", [(6_000_000,), (4096, 700), (200_000, 12)])
-@pytest.mark.parametrize("name", FUNCTIONS)
-def test_large_inputs_give_the_cpus_answers(rng, name, shape):
-    import cupy
-
-    y = rng.normal(size=shape)
-    y.flat[::1001] = np.nan
-    found = FUNCTIONS[name](cupy.asarray(y)).get()
-    np.testing.assert_allclose(found, FUNCTIONS[name](y), rtol=1e-7, atol=1e-10)
