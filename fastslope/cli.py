@@ -4,19 +4,19 @@ import argparse
 import gc
 import io
 import json
-import multiprocessing
 import os
 import sys
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from importlib import metadata
 
 from fastslope._core import checks
 from fastslope._core.inputs import MAX_WINDOW
-from fastslope.logs import Log, LogError, Report, plot, read_log, report
+from fastslope.logs import Log, LogError, compare, plot, read_log
+from fastslope.logs._compare import read_all
 from fastslope.logs._follow import versions
 from fastslope.logs._log import printable
-from fastslope.logs._read import parse_log
+from fastslope.logs._start import read_while_starting
 from fastslope.logs._wording import progress_line
 
 _LARGE_LOG = 1 << 24
@@ -29,22 +29,24 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     if options.plot is not None and not options.plot.lower().endswith(_PICTURES):
         parser.error(f"--plot needs a name that ends in one of {', '.join(_PICTURES)}")
+    if "-" in options.logs and len(options.logs) > 1:
+        parser.error("standard input cannot be compared with other logs")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         if options.follow:
             _follow(options)
         else:
-            _show(report(_read(options.log, options.column), window=options.window), options)
+            _show(_read(options.logs, options.column), options)
     except KeyboardInterrupt:
         return 0 if options.follow else 130
     except BrokenPipeError:  # the reader left, as `head` does
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except OSError as error:
-        _complain(f"{error.filename or options.log}: {error.strerror or error}")
+        _complain(f"{error.filename or options.logs[0]}: {error.strerror or error}")
         return 1
     except (LogError, ImportError) as error:
-        _complain(f"{options.log}: {error}" if isinstance(error, LogError) else str(error))
+        _complain(str(error))
         return 1
     return 0
 
@@ -60,44 +62,42 @@ def run() -> None:
     sys.exit(status)
 
 
-def _read(path: str, column: str | None) -> Log:
-    if path == "-":
-        return read_log(sys.stdin.buffer, column)
-    # A fork is not safe once Polars has started its threads.
-    if sys.platform != "linux" or "polars" in sys.modules or os.stat(path).st_size < _LARGE_LOG:
-        return read_log(path, column)
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        reading = pool.submit(read_log, path, column)
-        report(range(100))  # loads the kernels meanwhile
-        return reading.result()
+def _read(paths: list[str], column: str | None) -> dict[str, Log]:
+    if paths == ["-"]:
+        return {"-": read_while_starting(partial(read_log, sys.stdin.buffer, column), False)}
+    is_long = any(os.path.getsize(path) > _LARGE_LOG for path in paths)
+    return read_while_starting(partial(read_all, paths, column), is_long)
 
 
 def _follow(options: argparse.Namespace) -> None:
     shown = waiting_for = None
-    for data, growing in versions(options.log):
+    for read, growing in versions(options.logs, options.column):
         try:
-            log = parse_log(data, options.column, growing=growing)
-        except LogError as error:
+            logs = read()
+        except (LogError, FileNotFoundError) as error:
             if not growing:
                 raise
             # What is missing or ambiguous now may be settled by the next lines.
             if waiting_for != (waiting_for := str(error)):
-                _complain(f"{options.log}: waiting, since {error}")
+                _complain(f"waiting, since {error}")
             continue
-        latest = (log.column, log.restarts, log.losses.tobytes())
+        latest = [(log.column, log.restarts, hash(log.losses.tobytes())) for log in logs.values()]
         if latest != shown or not (growing or options.json):
-            brief = growing and shown is not None
-            _show(report(log, window=options.window), options, brief)
+            _show(logs, options, brief=growing and shown is not None)
         shown = latest
+        gc.collect()  # a figure is a cycle of few objects, which hold large arrays
 
 
-def _show(result: Report, options: argparse.Namespace, brief: bool = False) -> None:
+def _show(logs: dict[str, Log], options: argparse.Namespace, brief: bool = False) -> None:
+    comparison = compare(logs, window=options.window)
+    only, *others = comparison.reports.values()
+    result = comparison if others else only
     if options.plot is not None:
         plot(result, file=options.plot)
     if options.json:
         print(json.dumps(result.as_dict(), allow_nan=False), flush=True)
     else:
-        print(progress_line(result.as_dict()) if brief else result, flush=True)
+        print(progress_line(only.as_dict()) if brief and not others else result, flush=True)
 
 
 def _complain(message: str) -> None:
@@ -119,12 +119,12 @@ def _parser() -> argparse.ArgumentParser:
     command = parser.add_subparsers(dest="command", required=True).add_parser(
         "report",
         help="say whether the loss in a log is still improving",
-        description="Says whether the loss in a log is improving, flat, rising, diverged or too "
-        "short to judge. Reads CSV, TSV, JSON Lines, trainer_state.json, .npy, TensorBoard event "
-        "files, one number a line, and text with name:value or name=value fields.",
+        description="Says whether the loss in a log is improving, flat or rising, has diverged or "
+        "never learned, and compares several runs. Reads console output, CSV, TSV, JSON, JSON "
+        "Lines, .npy and TensorBoard event files.",
     )
     add = command.add_argument
-    add("log", metavar="LOG", help="the log's file, or - for standard input")
+    add("logs", metavar="LOG", nargs="+", help="a log, a folder of runs, or - for standard input")
     add("--column", metavar="NAME", help="the series to judge (default: the training loss)")
     add("--window", metavar="N", type=_window, help="entries to fit (default: the last quarter)")
     add("--plot", metavar="FILE", help="draw the curve, the fit and the marks in this picture")

@@ -15,7 +15,7 @@ from tests.saved import callbacks, freeze
 
 FIXTURES = Path(__file__).parent / "fixtures"
 PUBLIC = {"fastslope"} | {f"fastslope.{name}" for name in ("torch", "logs", *freeze.FRAMEWORKS)}
-WAITING = {"torch.Pilots", "torch.Scheduler", "logs", *freeze.FRAMEWORKS}
+WAITING = {"torch.Pilots", "torch.Scheduler", *freeze.FRAMEWORKS}
 
 
 def wait_for(name):

@@ -2,14 +2,17 @@ import csv
 import json
 import math
 import os
+import re
 import signal
 import subprocess
 import sys
 import threading
+from collections import Counter
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+from scipy.signal import lfilter
 
 import fastslope as fs
 from fastslope.cli import main
@@ -20,7 +23,9 @@ SHAPES = {
     "fall": (3 - TIME, "improving"),
     "fall with a spike": (3 - TIME + 500 * (np.arange(2000) == 1950), "improving"),
     "fall after a spell of trouble": (3 - TIME + 5 * ((TIME > 0.4) & (TIME < 0.5)), "improving"),
-    "level": (2 + 0 * TIME, "flat"),
+    "level": (2 + 0 * TIME, "never learned"),
+    "fall within five steps": (2 + np.exp(-1000 * TIME), "flat"),
+    "late fall": (np.minimum(2, 3.6 - 2 * TIME), "improving"),
     "fall to a floor": (np.maximum(3 - 3 * TIME, 2), "flat"),
     "climb": (2 + TIME, "rising"),
     "fall and climb": (2 + 4 * (TIME - 0.6) ** 2, "rising"),
@@ -40,10 +45,68 @@ def test_verdicts_at_any_scale(shape, rng):
         assert report(series).verdict == verdict
 
 
-def test_noise_seldom_reads_as_a_trend(rng):
-    verdicts = [report(rng.normal(2, 0.1, 300)).verdict for _ in range(300)]
-    assert "diverged" not in verdicts
-    assert verdicts.count("flat") >= 280  # four tests at 1% each
+def smoothed(noise, weight):
+    """As loggers smooth: from the first value on."""
+    return lfilter([1 - weight], [1, -weight], noise, zi=[weight * noise[0]])[0]
+
+
+@pytest.mark.parametrize("fall", [0, 3])
+@pytest.mark.parametrize(("weight", "size"), [(0, 100), (0.6, 300), (0.9, 1000), (0.98, 3000)])
+def test_noise_seldom_reads_as_a_trend_however_smoothed(weight, size, fall, rng):
+    curve = 2 + fall * np.exp(-100 * np.linspace(0, 1, size))
+    runs = [curve + smoothed(rng.normal(0, 0.1, size), weight) for _ in range(300)]
+    verdicts = Counter(report(losses).verdict for losses in runs)
+    assert verdicts["flat"] + verdicts["never learned"] * (not fall and weight < 0.9) >= 285
+
+
+@pytest.mark.parametrize("epochs", [20, 25, 40, 60])
+@pytest.mark.parametrize("noise", [0, 0.01])
+def test_a_short_fall_that_is_slowing_down_is_improving(epochs, noise, rng):
+    time = np.arange(1, epochs + 1) / epochs
+    for curve in (1 / time, time**-0.5, np.exp(-6 * time)):
+        assert report(curve * rng.normal(1, noise, epochs)).verdict == "improving"
+
+
+def test_a_flat_verdict_bounds_the_fall_that_noise_could_hide(rng):
+    results = [report(3 - 0.04 * TIME + rng.normal(0, 0.3, 2000), window=500) for _ in range(100)]
+    bounds = [result.hidden_fall for result in results if result.verdict != "improving"]
+    assert len(bounds) > 90 and np.quantile(bounds, 0.05) > 0.01 and np.median(bounds) < 0.25
+    assert re.search(r"could be hiding +a fall of 0\.\d+ \([\d.]+%\) over 500", repr(results[0]))
+
+
+@pytest.mark.parametrize("weight", [0, 0.9])
+def test_the_final_levels_error_covers_the_truth(weight, rng):
+    results = [report(3 - TIME + smoothed(rng.normal(0, 0.3, 2000), weight)) for _ in range(200)]
+    scores = np.array([(result.level - 2) / result.level_stderr for result in results])
+    assert 0.7 < scores.std() < 1.5 and abs(scores.mean()) < 0.3
+
+
+def test_a_resumed_run_is_not_said_to_have_never_learned(rng):
+    losses, steps = rng.normal(2, 0.1, 500), np.arange(500.0)
+    assert report(Log(losses, steps, step_column="step")).verdict == "never learned"
+    assert report(Log(losses, 5000 + steps, step_column="step")).verdict == "flat"
+
+
+@pytest.mark.parametrize(
+    ("ending", "verdict"),
+    [
+        ([(0.0, math.nan)], "diverged"),
+        ([(0.0, math.nan)] * 30, "diverged"),
+        ([(0.0, None)] * 5, "diverged"),
+        ([(2.0, math.nan)] * 8, "diverged"),
+        ([(2.0, math.inf)], "improving"),
+    ],
+)
+def test_a_nan_that_the_trainer_logs_as_zero(ending, verdict, log_file):
+    rows = [(loss, 1.5) for loss in (3 - TIME[::10]).tolist()] + ending
+    history = [{"loss": y, "grad_norm": norm, "step": s} for s, (y, norm) in enumerate(rows)]
+    for text in (json.dumps({"log_history": history}, indent=2), "\n".join(map(str, history))):
+        log_file.write_text(text + "\n")
+        assert report(log_file).verdict == verdict
+
+
+def test_a_loss_that_falls_all_the_way_to_zero_has_not_diverged():
+    assert report(np.maximum(1 - 2 * TIME, 0)).verdict == "flat"
 
 
 def test_short_and_degenerate_series():
@@ -65,7 +128,7 @@ def test_figures_are_those_of_the_library_on_the_last_run(rng):
     steps = np.tile(np.arange(2000) * 10.0, 2)
     facts = report(Log(losses, steps, (2000,), step_column="step"), window=300).as_dict()
     run = losses[2000:]
-    trend = fs.fit(run[-300:], quantile_discard=0.1)
+    trend = fs.fit(run[-300:], quantile_discard=0.1, correlated=True)
     assert facts["slope"] == pytest.approx(trend.slope / 10)
     assert facts["p_decreasing"] == pytest.approx(trend.p_decreasing)
     assert facts["steps_without_decrease"] == fs.count_steps_without_decrease(run)
@@ -92,6 +155,12 @@ def test_real_runs_diverge_only_where_they_must(logs, curves):
             assert verdict in expected, source["file"]
 
 
+def test_clearly_falling_real_runs_are_improving(curves):
+    trainers = ("llmc", "megatron", "mpl", "hf_nsllm", "repvit", "decision", "fcn", "tb_export")
+    falling = [name for name in curves if name.startswith(trainers)]
+    assert [report(curves[name]).verdict for name in falling] == ["improving"] * 10
+
+
 def test_bad_arguments():
     for source, options, cause in [
         ([], {}, "source"),
@@ -108,6 +177,15 @@ def test_a_blow_up_does_not_flatten_the_plot(tmp_path):
     ax = plot(np.r_[2, 1e36, 2 - TIME], file=tmp_path / "curve.png")
     assert 0.5 < ax.get_ylim()[0] < 1 and 2 < ax.get_ylim()[1] < 10
     assert [list(line.get_xdata()) for line in ax.lines if "1e+36" in line.get_label()] == [[2]]
+
+
+def test_replayed_marks_do_not_look_like_events_of_the_run(tmp_path):
+    pytest.importorskip("matplotlib")
+    ax = plot(report(np.r_[np.ones(1500), np.full(500, 9)]), file=tmp_path / "curve.png")
+    labels = [text.get_text() for text in ax.get_legend().get_texts()]
+    marks = [label for label in labels if re.search("drop|stop|alarm", label)]
+    assert len(marks) == 3 and all(re.match("replay: .* would", label) for label in marks)
+    assert not ax.collections
 
 
 def test_plot_marks_events_and_keeps_spikes(tmp_path):
@@ -181,7 +259,7 @@ def test_a_log_large_enough_for_a_second_process(log_file):
 def test_failures_take_one_line(log_file, capsys):
     for arguments, cause in [
         ([log_file.with_name("absent")], "No such file"),
-        ([log_file.parent], "directory"),
+        ([log_file.parent, "--column", "acc"], "no log of 'acc' in the folder"),
         ([log_file, "--column", "acc"], "'step', 'loss'"),
         ([log_file, "--plot", log_file.parent / "absent" / "a.png"], "No such file"),
     ]:
@@ -253,6 +331,14 @@ def test_follow_a_file(log_file, following):
     assert update()["verdict"] == "diverged"
     process.send_signal(signal.SIGINT)
     assert process.wait() == 0
+
+
+def test_follow_a_folder_that_gains_a_run(log_file, following):
+    _, update = following(log_file.parent)
+    assert update()["n"] == 50
+    log_file.with_name("new.tmp").write_text("step,loss\n1,2\n2,nan\n")
+    log_file.with_name("new.tmp").rename(log_file.with_name("new.csv"))
+    assert [run["verdict"] for run in update()["runs"]] == ["improving", "diverged"]
 
 
 def test_follow_standard_input_to_its_end(log_file, following):

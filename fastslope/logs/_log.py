@@ -7,9 +7,16 @@ import numpy as np
 
 from fastslope._core import inputs
 
+EVENTS = "TensorBoard events"
+_LISTED = 40
+
 
 class LogError(ValueError):
     """A log that cannot be read for certain. The message gives the cause."""
+
+
+class NoSeries(LogError):
+    """A file with no sign of the series, which in a folder is passed over."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,6 +25,7 @@ class Log:
 
     `steps` is the log's own counter, named `step_column`; if that is None it counts entries
     from 1. `restarts` holds the index of each entry at which the log's counter went back.
+    `bad_gradients` says where the gradient's norm is not finite, if the log has one.
     """
 
     losses: np.ndarray = field(repr=False)
@@ -27,6 +35,7 @@ class Log:
     step_column: str | None = None
     format: str = "sequence"
     notes: tuple[str, ...] = ()
+    bad_gradients: np.ndarray | None = field(default=None, repr=False)
 
 
 def as_log(source: Any) -> Log:
@@ -49,6 +58,11 @@ def missing_extra(error: ModuleNotFoundError) -> ImportError:
 def quoted(text: str, limit: int = 120) -> str:
     """A log's text, fit for a message."""
     return f"'{printable(text[:limit])}{'...' * (len(text) > limit)}'"
+
+
+def listing(names: list[str]) -> str:
+    more = f" and {len(names) - _LISTED:,} more" if len(names) > _LISTED else ""
+    return ", ".join(map(quoted, names[:_LISTED])) + more if names else "none"
 
 
 def printable(text: str) -> str:

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from fastslope._control.events import Event
+from fastslope.logs._compare import Comparison
 from fastslope.logs._log import Log, as_log, missing_extra, printable
 from fastslope.logs._report import Report
-from fastslope.logs._wording import headline
+from fastslope.logs._wording import conclusion, headline
 
 _MOST_POINTS = 4000
 _LARGEST_DRAWN = 1e150  # beyond this, the arithmetic of axes overflows
@@ -18,9 +19,15 @@ _MARKS = {
     "drop": ("rate drop", "#009E73", "--"),
     "stop": ("stop", "#000000", "-"),
     "rollback": ("rollback", "#D55E00", "-."),
-    "alarm": ("divergence alarm", "#D55E00", "-."),
     "restart": ("restart", "#777777", ":"),
 }
+# What did not happen is drawn under the curve, never across it.
+_REPLAYED = {
+    "drop": ("a scheduler would drop the rate", "#009E73", "v"),
+    "stop": ("a scheduler would stop", "#000000", "s"),
+    "alarm": ("a detector would raise an alarm", "#D55E00", "D"),
+}
+_LITERAL = {"parse_math": False, "usetex": False}
 
 
 def plot(
@@ -30,58 +37,90 @@ def plot(
     file: str | os.PathLike[str] | None = None,
     ax: Any = None,
 ) -> Any:
-    """Draws a `Report`, a `Log` or a sequence of losses, marks `events`, and returns the axes.
+    """Draws a `Comparison`, `Report`, `Log` or sequence of losses, and returns the axes.
 
-    `file` saves the picture, in the format that its suffix names. Without `file` or `ax` the
-    picture is a pyplot figure, which a notebook shows.
+    `events` are marked on a single run. `file` saves the picture, in the format that its suffix
+    names. Without `file` or `ax` the picture is a pyplot figure, which a notebook shows.
     """
-    judged = source if isinstance(source, Report) else None
-    log = judged.log if judged else as_log(source)
-    marks: dict[str, list[int]] = {kind: [] for kind in _MARKS}
-    for event in (*events, *(judged.events if judged else ())):
-        if not 1 <= event.step <= len(log.losses):
-            raise ValueError(f"events has one at step {event.step:,}, which is past the losses")
-        marks[event.kind].append(event.step - 1)
-    marks["restart"], marks["alarm"] = list(log.restarts), list(judged.alarms if judged else ())
-
-    ax = ax or _new_axes(managed=file is None)
-    # Steps that go back would fold the runs over each other.
-    by_step = log.step_column is not None and not log.restarts
-    x = log.steps if by_step else np.arange(1.0, len(log.losses) + 1)
-    _draw_losses(ax, x, log)
-    if judged and np.isfinite(judged.trend.slope):
-        line = judged.trend.intercept + judged.trend.slope * log.steps[judged.fitted]
-        low, high = ax.get_ylim()
-        if low <= line[len(line) // 2] <= high:  # else it would cross the picture like a mark
-            ax.plot(x[judged.fitted], line, "#E69F00", linewidth=2.5, label="fit", scaley=False)
-    for kind, (label, color, style) in _MARKS.items():
-        if marks[kind]:
-            where = _thinned(x[marks[kind]])
-            shared = {"transform": ax.get_xaxis_transform(), "linewidth": 1.2, "zorder": 1}
-            ax.vlines(where, 0, 1, color=color, linestyle=style, label=label, **shared)
-
-    counted = "step" if log.format == "sequence" else "entry of the log"
-    literal = {"parse_math": False, "usetex": False}
-    ax.set_xlabel(_label(log.step_column or "") if by_step else counted, **literal)
-    ax.set_ylabel(_label(log.column), **literal)
-    if judged:
-        ax.set_title(headline(judged.as_dict()), loc="left", fontsize="medium", pad=26, **literal)
+    events = list(events)
+    if isinstance(source, Comparison):
+        if events:
+            raise ValueError("events belong to one run, but source is a comparison")
+        ax = ax or _new_axes(managed=file is None)
+        _draw_runs(ax, source)
+    else:
+        log = source.log if isinstance(source, Report) else as_log(source)
+        for event in events:
+            if not 1 <= event.step <= len(log.losses):
+                raise ValueError(f"events has one at step {event.step:,}, which is past the losses")
+        ax = ax or _new_axes(managed=file is None)
+        _draw_run(ax, log, events, source if isinstance(source, Report) else None)
     ax.spines[["top", "right"]].set_visible(False)
     ax.grid(axis="y", alpha=0.25)
-    ax.legend(
-        loc="lower left",
-        bbox_to_anchor=(0, 1),
-        ncols=9,
-        frameon=False,
-        fontsize="small",
-        borderpad=0,
-        columnspacing=1.2,
-    )
     if file is not None:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing from")
             ax.figure.savefig(file, dpi=130)
     return ax
+
+
+def _draw_run(ax: Any, log: Log, events: list[Event], judged: Report | None) -> None:
+    (x,), counted = _positions([log])
+    (y,), top = _scale(ax, [log.losses], x[0])
+    curve, medians, block = _curves(x, y, log.restarts)
+    style = {"color": "#9CC3E4" if block else "#0072B2", "marker": "." if len(y) < 60 else ""}
+    ax.plot(*curve, linewidth=0.9 if block else 1.3, label="loss", **style)
+    if block:
+        ax.plot(*medians, color="#0072B2", label=f"median of {block:,}")
+    is_finite = np.isfinite(log.losses)
+    beyond = is_finite & (y > top)
+    peak = log.losses[beyond].max(initial=0)
+    _mark(ax, x[beyond], 0.98, f"up to {peak:.3g}", "#CC0000", "^")
+    _mark(ax, x[~is_finite], 0.94, "NaN or inf", "#CC0000", "x")
+    for kind, (label, color, dashes) in _MARKS.items():
+        marks = log.restarts if kind == "restart" else _entries(events, kind)
+        if marks:
+            shared = {"transform": ax.get_xaxis_transform(), "linewidth": 1.2, "zorder": 1}
+            ax.vlines(_thinned(x[[*marks]]), 0, 1, color, dashes, label=label, **shared)
+    if judged:
+        line = judged.trend.intercept + judged.trend.slope * log.steps[judged.fitted]
+        low, high = ax.get_ylim()
+        if len(line) and low <= line[len(line) // 2] <= high:  # else it would look like a mark
+            shown = np.linspace(0, len(line) - 1, 200).astype(int)
+            fit = x[judged.fitted[shown]], line[shown]
+            ax.plot(*fit, "#E69F00", linewidth=2.5, label="fit", scaley=False)
+        for kind, (label, color, marker) in _REPLAYED.items():
+            marks = judged.alarms if kind == "alarm" else _entries(judged.events, kind)
+            _mark(ax, x[[*marks]], 0.02, f"replay: {label}", color, marker, fillstyle="none")
+        ax.set_title(headline(judged.as_dict()), loc="left", fontsize="medium", **_LITERAL)
+    ax.set_xlabel(counted, **_LITERAL)
+    ax.set_ylabel(_label(log.column), **_LITERAL)
+    place = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.11), "ncols": 4}
+    ax.legend(frameon=False, fontsize="small", **place)
+
+
+def _draw_runs(ax: Any, comparison: Comparison) -> None:
+    reports = comparison.reports
+    logs = [report.log for report in reports.values()]
+    xs, counted = _positions(logs)
+    ys, _ = _scale(ax, [log.losses for log in logs], xs[0][0])
+    lines = []
+    for index, (report, x, y) in enumerate(zip(reports.values(), xs, ys, strict=True)):
+        curve, medians, block = _curves(x, y, report.log.restarts)
+        color, dashes = f"C{index % 10}", ("-", "--", ":")[index // 10 % 3]
+        if block:
+            ax.plot(*curve, color=color, linewidth=0.6, alpha=0.15, zorder=1)
+        lines += ax.plot(*(medians if block else curve), color=color, linestyle=dashes)
+        _mark(ax, x[~np.isfinite(y)], 0.94, "NaN or inf", color, "x")
+        if np.isfinite(report.level):
+            ax.errorbar(x[-1], report.level, report.level_stderr, color=color, fmt=".", capsize=3)
+    ax.set_title(conclusion(comparison.as_dict()), loc="left", fontsize="medium", **_LITERAL)
+    ax.set_xlabel(counted, **_LITERAL)
+    ax.set_ylabel(_label(", ".join(dict.fromkeys(log.column for log in logs))), **_LITERAL)
+    labels = [f"{_label(name)}: {report.verdict}" for name, report in reports.items()]
+    place = {"loc": "upper left", "bbox_to_anchor": (1, 1), "ncols": 1 + len(lines) // 25}
+    for text in ax.legend(lines, labels, frameon=False, fontsize="small", **place).get_texts():
+        text.update(_LITERAL)
 
 
 def _new_axes(managed: bool) -> Any:
@@ -95,49 +134,65 @@ def _new_axes(managed: bool) -> Any:
     return new_figure(figsize=(10, 5), layout="constrained").add_subplot()
 
 
-def _draw_losses(ax: Any, x: np.ndarray, log: Log) -> None:
-    is_finite = np.isfinite(log.losses)
-    y = np.clip(log.losses, -_LARGEST_DRAWN, _LARGEST_DRAWN)
-    finite = y[is_finite]
-    beyond = np.zeros(len(y), bool)
-    if finite.size:
-        # A blow-up would squash the rest of the curve flat, so it runs off the top.
-        usual = max(abs(finite[0]), np.quantile(abs(finite), 0.75))
-        if finite.max() > 100 * usual > 0:
-            beyond = is_finite & (y > 3 * usual)
-            y = np.minimum(y, 30 * usual)
-        shown = y[is_finite & ~beyond]
-        if shown.min() > 0 and shown.max() > 10 * np.median(shown):
-            ax.set_yscale("log")
-        if beyond.any():
-            ax.update_datalim([(x[0], shown.min()), (x[0], 3 * usual)])
-            ax.autoscale_view(scalex=False)
-            ax.set_autoscaley_on(False)
+def _positions(logs: list[Log]) -> tuple[list[np.ndarray], str]:
+    """The x of each entry, and its name. Steps that go back would fold runs over each other."""
+    units = {"epoch" in (log.step_column or "").lower() for log in logs}
+    if len(units) == 1 and all(log.step_column and not log.restarts for log in logs):
+        return [log.steps for log in logs], _label(logs[0].step_column or "")
+    counted = "step" if logs[0].format == "sequence" else "entry of the log"
+    return [np.arange(1.0, len(log.losses) + 1) for log in logs], counted
+
+
+def _scale(ax: Any, runs: list[np.ndarray], first_x: float) -> tuple[list[np.ndarray], float]:
+    """Sets the y axis. Returns the losses as they are drawn, and the highest that it shows."""
+    runs = [np.where(np.isfinite(y), y.clip(-_LARGEST_DRAWN, _LARGEST_DRAWN), np.nan) for y in runs]
+    finite = [y[~np.isnan(y)] for y in runs if not np.isnan(y).all()]
+    if not finite:
+        return runs, np.inf
+    # A blow-up would squash the rest flat, so it runs off the top.
+    usual = max(*(abs(y[0]) for y in finite), min(np.quantile(abs(y), 0.75) for y in finite))
+    shown = np.concatenate(finite)
+    top = 3 * usual if shown.max() > 100 * usual > 0 else np.inf
+    shown = shown[shown <= top]
+    if shown.min() > 0 and shown.max() > 10 * np.median(shown):
+        ax.set_yscale("log")
+    if top < np.inf:
+        ax.update_datalim([(first_x, shown.min()), (first_x, top)])
+        ax.autoscale_view(scalex=False)
+        ax.set_autoscaley_on(False)
+    return [np.minimum(y, 10 * top) for y in runs], top
+
+
+def _curves(
+    x: np.ndarray, y: np.ndarray, restarts: tuple[int, ...]
+) -> tuple[np.ndarray, np.ndarray, int]:
+    """The points to draw, their medians, and how many each median stands for, or 0."""
     curves, medians = [np.empty((2, 0))], [np.empty((2, 0))]
     pause = np.full((2, 1), np.nan)
     stride = -(-len(y) // (_MOST_POINTS // 2)) if len(y) > _MOST_POINTS else 1
     block = len(y) // 100
-    for run in np.split(np.arange(len(y)), log.restarts):
-        run = run[is_finite[run]]
+    for run in np.split(np.arange(len(y)), restarts):
+        run = run[~np.isnan(y[run])]
         shown = run[_extremes(y[run], stride)]
         curves += [np.stack([x[shown], y[shown]]), pause]
         if block >= 5 and len(run) >= block:
             rows = run[len(run) % block :].reshape(-1, block)
             medians += [np.stack([x[rows].mean(axis=1), np.median(y[rows], axis=1)]), pause]
-    smoothed = len(medians) > 1
-    style = {"color": "#9CC3E4" if smoothed else "#0072B2", "marker": "." if len(y) < 60 else ""}
-    ax.plot(*np.hstack(curves), linewidth=0.9 if smoothed else 1.3, label="loss", **style)
-    if smoothed:
-        ax.plot(*np.hstack(medians), color="#0072B2", label=f"median of {block:,}")
-    peak = log.losses[beyond].max(initial=0)
-    for hidden, marker, label in (
-        (beyond, "^", f"up to {peak:.3g}"),
-        (~is_finite, "x", "NaN or inf"),
-    ):
-        if hidden.any():
-            where = _thinned(x[hidden])
-            top = {"transform": ax.get_xaxis_transform(), "color": "#CC0000", "label": label}
-            ax.plot(where, np.full(len(where), 0.98 if marker == "^" else 0.94), marker, **top)
+    return np.hstack(curves), np.hstack(medians), block * (len(medians) > 1)
+
+
+def _entries(events: Iterable[Event], kind: str) -> tuple[int, ...]:
+    return tuple(event.step - 1 for event in events if event.kind == kind)
+
+
+def _mark(
+    ax: Any, x: np.ndarray, height: float, label: str, color: str, marker: str, **style: Any
+) -> None:
+    """Symbols in a row, at a share of the picture's height."""
+    if len(x):
+        x, transform = _thinned(x), ax.get_xaxis_transform()
+        heights = np.full(len(x), height)
+        ax.plot(x, heights, marker, color=color, label=label, transform=transform, **style)
 
 
 def _extremes(values: np.ndarray, stride: int) -> np.ndarray:

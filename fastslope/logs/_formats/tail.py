@@ -2,16 +2,18 @@
 
 import re
 
-from fastslope.logs._table import NONFINITE
+from fastslope.logs._columns.table import NONFINITE
+from fastslope.logs._formats.text import Text
 
-_RECENT = 1 << 16
+_LONGEST = 1 << 16
 _TOKEN = re.compile(r"[\w.+-]+")
 
 
-def is_cut_short(finished: str, last: str) -> bool:
+def is_cut_short(text: Text) -> bool:
     """Compares the last line with recent ones: their punctuation, then their final number."""
-    recent = [line for line in finished[-_RECENT:].split("\n")[1:] if line.strip()]
-    if len(last) > _RECENT or not recent:
+    last = text.last
+    recent = [line for line in (text.head[1:] + text.tail)[-200:] if line.strip()]
+    if len(last) > _LONGEST or not recent:
         return False
     shape = _shape(last)
     shapes = [_shape(line) for line in recent]

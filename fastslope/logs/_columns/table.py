@@ -1,8 +1,9 @@
 """What every reader returns, and how its cells become numbers."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 import polars as pl
 
@@ -10,7 +11,7 @@ from fastslope.logs._log import LogError, quoted
 
 NONFINITE = r"(?i:[-+]?(?:nan|inf(?:inity)?))"
 # Loose on purpose: it tells numbers from words, and `numbers` then reads them strictly.
-NUMBER = rf"(?:[-+−]?(?:[0-9]+(?:[.,][0-9]+)*\.?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?|{NONFINITE})"
+NUMBER = rf"(?:[-+−]?(?:[0-9]+(?:(?:[.,][0-9]+)+|\.)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?|{NONFINITE})"
 ABSENT = ("", "na", "n/a", "#n/a", "<na>", "none", "null", "-", "--")
 
 # Of more columns than this, not all are read just to choose among them.
@@ -22,14 +23,24 @@ _GROUPED_BY_COMMAS = r"^[-+]?[1-9]\d{0,2}(,\d{3})+$"
 _GROUPED_INTEGER = r"^(0|[1-9]\d{0,2})([., \u00a0\u202f']\d{3})*$"
 
 
+def entry_place(row: int) -> str:
+    return f"entry {row + 1:,}"
+
+
 @dataclass(frozen=True)
 class Table:
-    """Named columns of equal length, each made when asked for. A null is an absent entry."""
+    """Named columns of equal length, each made when asked for. A null is an absent entry.
 
+    `notes` hold if a series of this table is read. One that `is_aside` is read only by name.
+    """
+
+    format: str
     names: list[str]
     cells: Callable[[str], pl.Series]
-    place: Callable[[int], str]
+    place: Callable[[int], str] = entry_place
+    notes: tuple[str, ...] = ()
     comma_is_decimal: bool = False
+    is_aside: bool = False
 
     def numbers(self, name: str, *, counter: bool = False) -> pl.Series:
         """A column as floats, or an error that names the first cell which is no number."""
@@ -50,13 +61,34 @@ class Table:
 
     def count(self, name: str) -> int:
         """How many cells of a column look like numbers."""
-        cells = self.cells(name).drop_nulls()
-        if cells.dtype != pl.String:
-            return len(cells)
+        cells = self.cells(name)
+        if cells.dtype != pl.String or cells.cast(float, strict=False).count() == cells.count():
+            return cells.count()
         return int(_tidied(cells).str.contains(f"^{NUMBER}$").sum())
+
+    def role(self, name: str) -> Literal["clock", "counter", "constant", "measurement"]:
+        """What a column with no name holds."""
+        try:
+            values = self.numbers(name, counter=True).drop_nulls()
+        except LogError:
+            return "measurement"
+        if not len(values) or not values.is_finite().all():
+            return "measurement"
+        if values.min() > 1e9 and values.max() < 1.1 * values.min():  # since 1970, in any unit
+            return "clock"
+        if (values != values.round()).any():
+            return "measurement"
+        if (values.diff() > 0).sum() >= 0.8 * (len(values) - 1):
+            return "counter"
+        return "constant" if values.min() == values.max() else "measurement"
 
     def _without_commas(self, name: str, text: pl.Series) -> pl.Series:
         has_comma = text.str.contains(",", literal=True)
+        if self.names == ["column 1"] and has_comma.sum() > 2:
+            wholes = text.filter(has_comma).str.extract(r"^(\d+),").cast(float)
+            if (wholes.diff() > 0).all():
+                problem = "may be a step and a loss, or have a decimal comma; add a header line"
+                self._refuse(name, has_comma, problem)
         if text.str.contains(r",\d{3}\.").any():
             return text.str.replace_all(r",(\d{3})\b", "$1")
         grouped = text.str.contains(_GROUPED_BY_COMMAS)
@@ -73,22 +105,6 @@ class Table:
             row = bad.arg_true()[0]
             cell = quoted(self.cells(name)[row])
             raise LogError(f"{self.place(row)}: {cell} in {quoted(name)} {problem}")
-
-
-def split_lines(text: str) -> pl.Series:
-    return pl.concat([pl.Series(batch.split("\n"), dtype=pl.String) for batch in batches(text)])
-
-
-def batches(text: str, mark: str = "\n", start: int = 0, end: int | None = None) -> Iterator[str]:
-    """Pieces small enough to stay in the processor's cache, split at a mark's first character."""
-    while (cut := text.find(mark, start + (1 << 18), end)) >= 0:
-        yield text[start:cut]
-        start = cut + 1
-    yield text[start:end]
-
-
-def entry_place(row: int) -> str:
-    return f"entry {row + 1:,}"
 
 
 def line_place(first: int) -> Callable[[int], str]:

@@ -4,24 +4,20 @@ import contextlib
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import jiter
 import polars as pl
 
+from fastslope.logs._columns.names import is_context, is_known
+from fastslope.logs._columns.table import MOST_EXAMINED, Table, line_place, unique_names
+from fastslope.logs._formats.text import Text
 from fastslope.logs._log import LogError
-from fastslope.logs._names import is_known, label_kind
-from fastslope.logs._table import (
-    MOST_EXAMINED,
-    Table,
-    batches,
-    entry_place,
-    line_place,
-    unique_names,
-)
 
 Record = dict[str, Any]
 
+_BATCH = 1 << 18
 _AROUND = 4  # lines of other text, such as a title, that may stand before or after a document
 _OPENING = re.compile(r"\{\s*$|\[\s*($|\{|\[\s*[-\d]|[-+.,\s\deENanulIfity]++\]?$)")
 _RECORD_LINE = re.compile(r'^[ \t]*\{[ \t]*"', re.MULTILINE)
@@ -31,19 +27,18 @@ def parse(text: str) -> Any:
     return jiter.from_json(text.encode(), allow_inf_nan=True, cache_mode="keys")
 
 
-def is_valid(text: str) -> bool:
+def is_record(line: str) -> bool:
     try:
-        parse(text)
+        return starts_record(line) and bool(parse(line.rstrip().removesuffix(",")))
     except ValueError:
         return False
-    return True
 
 
 def starts_record(line: str) -> bool:
     return _RECORD_LINE.match(line) is not None
 
 
-def find_document(text: str, head: list[str]) -> str | None:
+def find_document(lines: Text, head: list[str]) -> str | None:
     """The one JSON document that a text consists of, as opposed to a record on each line."""
     for index, line in enumerate(head[: _AROUND + 1]):
         is_nested = len(head) <= 2 * _AROUND and re.search(r'":\s*(\[|\{.*\{)', line)
@@ -54,7 +49,7 @@ def find_document(text: str, head: list[str]) -> str | None:
                 return None
         elif not _OPENING.match(line):
             continue
-        start = 0
+        text, start = "\n".join(lines.batches()), 0
         for earlier in head[:index]:
             start = text.index(earlier, start) + len(earlier)
         start = text.index(line, start)
@@ -72,13 +67,13 @@ def find_document(text: str, head: list[str]) -> str | None:
     return None
 
 
-def read_lines(text: str, notes: list[str]) -> Table:
+def read_lines(text: Text, notes: list[str]) -> Table:
     """One record a line. Other lines, such as a title, count as empty records."""
     skipped: set[int] = set()
 
     def parsed() -> Iterator[list[Record]]:
         line_number = 1
-        for batch in batches(text):
+        for batch in text.batches():
             records = _whole_batch(batch) or [
                 _record(line.strip(), number, skipped)
                 for number, line in enumerate(batch.split("\n"), line_number)
@@ -86,7 +81,7 @@ def read_lines(text: str, notes: list[str]) -> Table:
             line_number += len(records)
             yield records
 
-    table = _records(parsed, line_place(1))
+    table = replace(_records(parsed), format="JSON Lines", place=line_place(1))
     if skipped:
         notes.append(f"Skipped {len(skipped):,} lines that are not JSON, from line {min(skipped)}.")
     return table
@@ -134,13 +129,16 @@ def _trainer_history(text: str) -> Table:
     parse(text[:start] + text[end:])
 
     def parsed() -> Iterator[list[Record]]:
-        for batch in batches(text, ",\n    {", start, end):
-            records = parse(f"[{batch}]")
+        first = start
+        while first < end:
+            cut = text.find(",\n    {", first + _BATCH, end)
+            records = parse(f"[{text[first : end if cut < 0 else cut]}]")
+            first = end if cut < 0 else cut + 1
             if set(map(type, records)) != {dict}:
                 raise ValueError("log_history does not hold records")
             yield records
 
-    return _records(parsed, entry_place)
+    return _records(parsed)
 
 
 def _tables(node: Any, path: str, notes: list[str]) -> Iterator[Table]:
@@ -148,15 +146,13 @@ def _tables(node: Any, path: str, notes: list[str]) -> Iterator[Table]:
         kinds = set(map(type, node))
         if kinds == {dict}:
             prefix = "" if path in ("", "log_history") else f"{path}/"
-            yield _records(lambda: [node], entry_place, prefix)
+            yield _records(lambda: [node], prefix)
         elif kinds == {list} and len(set(map(len, node))) == 1:
             names = unique_names([""] * len(node[0]))
-            if not path and len(names) == 3 and _is_clock(node[0][0]):
-                names = ["wall time", "step", "value"]  # TensorBoard's JSON export
             records = [dict(zip(names, row, strict=True)) for row in node]
-            yield _records(lambda: [records], entry_place, path and f"{path}/")
+            yield _records(lambda: [records], path and f"{path}/")
         elif kinds and not kinds & {dict, list}:
-            yield _columns({path or "value": node}, entry_place)
+            yield _columns({path or "value": node})
     elif isinstance(node, dict):
         if "step_interval" in node and isinstance(values := node.get("values"), dict):
             # Megatron's golden values list every step, with "nan" where none was recorded.
@@ -164,7 +160,7 @@ def _tables(node: Any, path: str, notes: list[str]) -> Iterator[Table]:
             note = 'Steps whose entry is the text "nan" count as not recorded.'
             if len(kept) < len(values) and note not in notes:
                 notes.append(note)
-            yield _columns({"step": list(kept), path: list(kept.values())}, entry_place)
+            yield _columns({"step": list(kept), path: list(kept.values())})
             return
         by_length: dict[int, dict[str, list[Any]]] = {}
         for key, child in node.items():
@@ -173,22 +169,16 @@ def _tables(node: Any, path: str, notes: list[str]) -> Iterator[Table]:
                 by_length.setdefault(len(child), {})[name] = child
             else:
                 yield from _tables(child, name, notes)
-        yield from (_columns(columns, entry_place) for columns in by_length.values())
+        yield from (_columns(columns) for columns in by_length.values())
 
 
-def _is_clock(value: Any) -> bool:
-    return isinstance(value, float) and value > 1e9
+def _columns(columns: dict[str, list[Any]]) -> Table:
+    return Table("JSON", list(columns), lambda name: _series(columns[name]))
 
 
-def _columns(columns: dict[str, list[Any]], place: Callable[[int], str]) -> Table:
-    return Table(list(columns), lambda name: _series(columns[name]), place)
-
-
-def _records(
-    source: Callable[[], Iterable[list[Record]]], place: Callable[[int], str], prefix: str = ""
-) -> Table:
+def _records(source: Callable[[], Iterable[list[Record]]], prefix: str = "") -> Table:
     """Keeps the columns that are likely to be asked for; the rest cost a second pass."""
-    names, columns = _gathered(source(), lambda name: is_known(name) or label_kind(name))
+    names, columns = _gathered(source(), lambda name: is_known(name) or is_context(name))
 
     def cells(name: str) -> pl.Series:
         key = name.removeprefix(prefix)
@@ -198,7 +188,7 @@ def _records(
             )
         return _series(columns[key])
 
-    return Table([prefix + name for name in names], cells, place)
+    return Table("JSON", [prefix + name for name in names], cells)
 
 
 def _gathered(

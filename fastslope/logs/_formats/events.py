@@ -10,8 +10,8 @@ import numpy as np
 import polars as pl
 from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
 
-from fastslope.logs._log import LogError
-from fastslope.logs._table import Table, entry_place
+from fastslope.logs._columns.table import Table
+from fastslope.logs._log import EVENTS, LogError
 
 _Field = descriptor_pb2.FieldDescriptorProto
 # A field's type, and a value that no log holds.
@@ -28,7 +28,7 @@ def is_event_file(data: bytes) -> bool:
     return len(data) >= 12 and _checksums([data[:8]])[0] == int.from_bytes(data[8:12], "little")
 
 
-def read_events(data: bytes, notes: list[str]) -> list[Table]:
+def read(data: bytes, notes: list[str]) -> list[Table]:
     """One table for each tag that holds scalars."""
     events = _records(data, notes)
     steps = np.zeros(len(events))
@@ -58,7 +58,7 @@ def _table(tag: str, steps: np.ndarray, values: np.ndarray, path: tuple[int, ...
     def cells(name: str) -> pl.Series:
         return _scalars(values.tolist(), path) if name == tag else pl.Series(steps)
 
-    return Table(["step", tag], cells, entry_place)
+    return Table(EVENTS, ["step", tag], cells)
 
 
 def _records(data: bytes, notes: list[str]) -> list[bytes]:
