@@ -2,12 +2,13 @@
 #include "lines.cuh"
 #include "losses.cuh"
 
+// With an `x` that is NaN, the position is the count.
 KERNEL push_totals(Line* totals, i64* pushed, i64 rows, const void* first, i64 stride, i64 kind,
-                   double number) {
+                   double number, double x) {
     const i64 row = thread_in_grid();
     if (row >= rows) return;
-    const double y = Losses{first, stride, kind, number}[row], x = (double)pushed[row]++;
-    if (is_kept(y, LARGEST)) totals[row] = merge(totals[row], point(x, y));
+    const double y = Losses{first, stride, kind, number}[row], count = (double)pushed[row]++;
+    if (is_finite(y)) totals[row] = merge(totals[row], point(is_finite(x) ? x : count, y));
 }
 
 KERNEL push_rings(double* rings, i64* pushed, i64 rows, i64 capacity, const void* first, i64 stride,

@@ -1,5 +1,6 @@
 """Streams of values, k at a time. A push is one launch; the work of a result waits for a read."""
 
+import math
 import sys
 from abc import ABC, abstractmethod
 from typing import Any
@@ -59,9 +60,12 @@ class Totals(_Store):
         self.lines = device.xp.zeros((series, LINE), np.float64)
         super().__init__(device, "push_totals", self.lines)
 
-    def extend(self, values: Array) -> None:
-        parts = summarise(self.device, values, None, 1.0, None)
-        code = fit_program(values.dtype)
+    def push(self, value: Any, x: float | None = None) -> None:
+        self._push(*as_losses(value), math.nan if x is None else x)
+
+    def extend(self, values: Array, x: Array = None) -> None:
+        parts = summarise(self.device, values, None if x is None else x[None], 1.0, None)
+        code = fit_program(values.dtype, x is not None)
         for_each(code, self.device, "append_fits", len(values), *parts, *self.memory)
 
     def trends(self) -> Tables:
