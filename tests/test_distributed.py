@@ -69,7 +69,8 @@ def shards(rank):
 def lightning_callback(rank):
     from lightning.fabric.plugins.environments import LightningEnvironment
 
-    from tests.test_lightning import PlateauCallback, Scripted, fit
+    from fastslope.lightning import PlateauCallback
+    from tests.lightning_runs import Scripted, fit
 
     callback, plugins = PlateauCallback(patience=15), [LightningEnvironment()]
     options = {"devices": 2, "strategy": "ddp", "use_distributed_sampler": False}
@@ -78,7 +79,8 @@ def lightning_callback(rank):
 
 
 def transformers_callback(rank):
-    from tests.test_transformers import PlateauCallback, build
+    from fastslope.transformers import PlateauCallback
+    from tests.trainer_runs import build
 
     callback = PlateauCallback()
     trainer = build(sys.argv[1], callback, ddp_backend="gloo")
@@ -109,7 +111,7 @@ def ranks(tmp_path_factory):
     return {name: [result[name] for result in results] for name in results[0]}
 
 
-def test_r6_both_ranks_roll_back_at_the_same_step(ranks):
+def test_both_ranks_roll_back_at_the_same_step(ranks):
     assert ranks["one_rank_has_nan"] == [[[["rollback", 5]], [["rollback", 5]], [True, True]]] * 2
 
 

@@ -83,3 +83,24 @@ def test_monitor_and_mistakes():
         fit(build(), [PlateauCallback(monitor="val_loss")], epochs=1)
     with pytest.raises(ValueError, match="not a schedule"):
         fit(build(keras.optimizers.schedules.CosineDecay(0.1, 10)), [PlateauCallback()])
+
+
+def test_a_ruined_model_overwrites_no_checkpoint(tmp_path):
+    model, file = build(), tmp_path / "model.weights.h5"
+
+    def ruin(epoch, logs):
+        if epoch == 2:
+            model.set_weights([np.full((1, 1), math.nan)])
+
+    saver = keras.callbacks.ModelCheckpoint(file, save_weights_only=True)
+    ours = PlateauCallback()
+    fit(model, [saver, keras.callbacks.LambdaCallback(on_epoch_begin=ruin), ours])
+    assert ours.done and np.isnan(model.get_weights()).all()
+    model.load_weights(file)
+    assert np.isfinite(model.get_weights()).all() and "save_weights" not in vars(model)
+
+
+def test_a_callback_that_undoes_a_drop_is_an_error():
+    constant = keras.callbacks.LearningRateScheduler(lambda epoch: 0.5)
+    with pytest.raises(RuntimeError, match=r"put it back to 0\.5"):
+        fit(build(), [PlateauCallback(patience=15), constant], np.ones(10))

@@ -1,47 +1,15 @@
+import contextlib
 import math
 
 import numpy as np
 import pytest
 
 import fastslope as fs
+from tests.lightning_runs import LOSSES, Scripted, fit, lightning, torch
 
-lightning = pytest.importorskip("lightning")
-torch = pytest.importorskip("torch")
 PlateauCallback = pytest.importorskip("fastslope.lightning").PlateauCallback
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
-LOSSES = np.random.default_rng(0).normal(2, 0.1, 400)
-
-
-class Scripted(lightning.LightningModule):
-    """Its losses are given, so the core scheduler can say what must happen."""
-
-    def __init__(self, losses=LOSSES):
-        super().__init__()
-        self.weight, self.losses = torch.nn.Parameter(torch.zeros((), dtype=torch.float64)), losses
-
-    def training_step(self, batch):
-        return 0 * self.weight + self.losses[10 * self.current_epoch + int(batch)]
-
-    def validation_step(self, batch):
-        self.log("val_loss", 1.0, batch_size=1)
-
-    def configure_optimizers(self):
-        optimizer = torch.optim.SGD(self.parameters(), 0.5)
-        warm_up = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(step / 5, 1))
-        return [optimizer], [{"scheduler": warm_up, "interval": "step"}]
-
-
-def fit(model, callbacks, epochs=40, checkpoint=None, **options):
-    quiet = dict.fromkeys(
-        ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
-    )
-    trainer = lightning.Trainer(
-        callbacks=callbacks, max_epochs=epochs, accelerator="cpu", **quiet, **options
-    )
-    loader = torch.utils.data.DataLoader
-    trainer.fit(model, loader(range(10)), loader(range(1)), ckpt_path=checkpoint)
-    return trainer
 
 
 def test_schedules_stops_and_resumes(tmp_path):
@@ -100,3 +68,32 @@ def test_the_torch_adapters_in_configure_optimizers():
     model = Model()
     optimizer = fit(model, [], epochs=4).optimizers[0]
     assert (optimizer.param_groups[0]["lr"], optimizer.state[model.weight]["step"]) == (0.05, 40)
+
+
+@pytest.mark.parametrize("interval, length", [("step", 40), ("epoch", 4)])
+def test_no_decision_falls_within_a_warm_up(interval, length):
+    class Model(Scripted):
+        def configure_optimizers(self):
+            optimizer = torch.optim.SGD(self.parameters(), 0.5)
+            warm_up = torch.optim.lr_scheduler.LinearLR(optimizer, 0.1, total_iters=length)
+            return [optimizer], [{"scheduler": warm_up, "interval": interval}]
+
+    callback = PlateauCallback(patience=5)
+    fit(Model(np.ones(400)), [callback])
+    assert [event.step for event in callback.events] == [43, 48, 53, 58]
+
+
+@pytest.mark.parametrize("every", [{}, {"every_n_train_steps": 5}, {"save_on_exception": True}])
+def test_weights_that_the_last_update_ruined_displace_no_checkpoint(tmp_path, every):
+    class Model(Scripted):
+        def on_after_backward(self):
+            if self.global_step == 19:
+                self.weight.grad.fill_(math.nan)
+            if self.global_step == 33 and "save_on_exception" in every:
+                raise InterruptedError
+
+    saver = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, save_last=True, **every)
+    with contextlib.suppress(InterruptedError):
+        fit(Model(), [PlateauCallback(), saver], enable_checkpointing=True)
+    weights = [torch.load(file)["state_dict"]["weight"] for file in tmp_path.iterdir()]
+    assert weights == [0, 0] and (saver.save_top_k, saver.save_last) == (1, True)

@@ -15,12 +15,6 @@ from tests.saved import callbacks, freeze
 
 FIXTURES = Path(__file__).parent / "fixtures"
 PUBLIC = {"fastslope"} | {f"fastslope.{name}" for name in ("torch", "logs", *freeze.FRAMEWORKS)}
-WAITING = {"torch.Pilots", "torch.Scheduler", *freeze.FRAMEWORKS}
-
-
-def wait_for(name):
-    if name in WAITING:
-        pytest.xfail("its class does not declare its arguments yet")
 
 
 @pytest.fixture(scope="module", params=sorted(FIXTURES.glob("format*")), ids=lambda path: path.name)
@@ -73,12 +67,10 @@ def from_a_file(frozen, name):
 
 
 def from_a_pickle(frozen, name):
-    wait_for(name)
     return unpickled(frozen / f"{name}.pickle")
 
 
 def from_torch_save(frozen, name):
-    wait_for(name)
     torch = pytest.importorskip("torch")
     return torch.load(frozen / f"{name}.pt", pickle_module=migrations, weights_only=False)
 
@@ -111,7 +103,6 @@ def test_a_frozen_run_opens_whole_and_goes_on(frozen, name, reopen):
 
 
 def test_a_pickle_holds_none_of_our_attributes(name):
-    wait_for(name)
     for item in freeze.in_files(freeze.trained(freeze.run_named(name))).values():
         assert item.__getstate__()["attributes"].keys() <= {"label"}
 
@@ -127,7 +118,6 @@ def test_a_frozen_checkpoint_resumes_in_its_framework(frozen, framework):
 
     callback.load_state_dict(unpickled(frozen / f"{framework}.dicts"))
     assert [event.step for event in callback.events] == [15]
-    wait_for(framework)
     old = unpickled(frozen / f"{framework}.pickle")
     for copy in (old, pickle.loads(public_pickle(old))):
         assert (copy.events, copy.done) == (callback.events, False)
@@ -135,7 +125,6 @@ def test_a_frozen_checkpoint_resumes_in_its_framework(frozen, framework):
 
 def test_frozen_results_open(frozen):
     pytest.importorskip("polars")
-    wait_for("logs")
     old, new = unpickled(frozen / "results.pickle"), freeze.results()
     for fit, rolling, report in (old, pickle.loads(public_pickle(old))):
         assert_close([fit.n, fit.slope, fit.stderr], [new[0].n, new[0].slope, new[0].stderr])

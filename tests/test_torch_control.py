@@ -1,10 +1,10 @@
 import copy
 import math
 
-import numpy as np
 import pytest
 
 import fastslope as fs
+from tests.interrupts import interrupted_at
 from tests.torch_models import (
     assert_same,
     groups,
@@ -49,31 +49,6 @@ def test_scheduler_keeps_each_group_above_its_floor():
         ft.PlateauScheduler(optimizer, min_lr=[0.0])
     with pytest.raises(TypeError, match="optimizer"):
         ft.PlateauScheduler(0.1)
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda o: schedules.LambdaLR(o, lambda step: min(step / 8, 1)),
-        lambda o: schedules.CosineAnnealingLR(o, 30, eta_min=0.002),
-        lambda o: schedules.OneCycleLR(o, [0.1, 0.05], total_steps=30),
-        lambda o: schedules.CyclicLR(o, 0.01, 0.1, 4),
-        lambda o: schedules.SequentialLR(
-            o, [schedules.LinearLR(o), schedules.CosineAnnealingLR(o, 30)], [7]
-        ),
-    ],
-)
-def test_a_drop_lasts_under_another_scheduler(make):
-    plain, dropped = sgd(), sgd()
-    others = make(plain), make(dropped)
-    scheduler = ft.PlateauScheduler(dropped, patience=3, schedulers=others[1])
-    for _ in range(3):
-        scheduler.step(1.0)
-    for _ in range(20):
-        for optimizer, other in zip((plain, dropped), others, strict=True):
-            optimizer.step()
-            other.step()
-        assert rates(dropped) == pytest.approx(np.multiply(rates(plain), 0.1))
 
 
 def tensors(model, optimizer):
@@ -153,3 +128,61 @@ def test_autopilot_resumes_exactly(dtype, tmp_path):
     small = torch.nn.Linear(1, 1)
     with pytest.raises(ValueError, match="shapes"):
         ft.Autopilot(small, ft.AdamW(small.parameters())).load_state_dict(first[2].state_dict())
+
+
+def ready_to_roll_back(make):
+    """A run whose snapshots hold moments."""
+    model = network()
+    optimizer = make(groups(model), 0.01)
+    train(model, optimizer, range(3))
+    start, pilot = tensors(model, optimizer), ft.Autopilot(model, optimizer, restarts=0)
+    train(model, optimizer, range(3))
+    model[0].weight.data.fill_(math.nan)
+    return model, optimizer, pilot, start
+
+
+@pytest.mark.parametrize("make", [torch.optim.Adam, ft.AdamW])
+def test_a_rollback_loads_the_moments_in_place(make):
+    model, optimizer, pilot, start = ready_to_roll_back(make)
+    moments = [state["exp_avg"] for state in optimizer.state.values()]
+    assert pilot.step(math.nan).kind == "rollback"
+    assert_same(tensors(model, optimizer), start)
+    now = [state["exp_avg"].data_ptr() for state in optimizer.state.values()]
+    assert now == [moment.data_ptr() for moment in moments]
+
+
+def test_training_goes_on_after_a_rollback_in_inference_mode():
+    model = network()
+    optimizer = torch.optim.Adam(model.parameters())
+    pilot = ft.Autopilot(model, optimizer, monitor="validation", restarts=0)
+    pilot.step(train(model, optimizer, range(3)))
+    with torch.inference_mode():
+        pilot.validate(1.0)
+        optimizer.state.clear()  # so that the rollback has to make the moments
+        assert pilot.validate(math.nan).kind == "rollback"
+    assert train(model, optimizer, range(3)).isfinite()
+    assert optimizer.state[model[0].weight]["step"] == 6
+
+
+def test_an_interrupted_rollback_is_all_or_nothing():
+    for line in range(0, 10_000, 23):
+        model, optimizer, pilot, start = ready_to_roll_back(torch.optim.Adam)
+        before = tensors(model, optimizer)
+        if not interrupted_at(line, lambda pilot=pilot: pilot.step(math.nan)):
+            break
+        expected = start if model[0].weight.isfinite().all() else before
+        torch.testing.assert_close(tensors(model, optimizer), expected, equal_nan=True)
+    assert 200 < line < 9000
+
+
+@pytest.mark.parametrize(
+    "config, device", [("cuda:nccl", "cuda"), ("cuda:nccl,cpu:gloo", "cpu"), ("xpu:xccl", "xpu")]
+)
+def test_all_reduce_uses_a_device_that_the_group_can_reduce(monkeypatch, config, device):
+    devices, tensor = [], torch.tensor
+    monkeypatch.setattr(torch.distributed, "get_backend_config", lambda group: config)
+    monkeypatch.setattr(torch.distributed, "all_reduce", lambda value, group: value.mul_(2))
+    monkeypatch.setattr(
+        torch, "tensor", lambda x, dtype, device: devices.append(device) or tensor(x)
+    )
+    assert (ft.all_reduce(1.5), devices) == (3.0, [device])

@@ -4,46 +4,9 @@ import numpy as np
 import pytest
 
 import fastslope as fs
+from tests.trainer_runs import build, torch
 
-torch = pytest.importorskip("torch")
-transformers = pytest.importorskip("transformers")
-pytest.importorskip("accelerate")
 PlateauCallback = pytest.importorskip("fastslope.transformers").PlateauCallback
-
-
-class Recording(transformers.Trainer):
-    """Adds to the model's own loss, as many trainers do."""
-
-    penalty = staticmethod(lambda step: 1.0)
-
-    def compute_loss(self, model, *arguments, **options):
-        result = super().compute_loss(model, *arguments, **options)
-        if model.training:
-            result = result + self.penalty(self.state.global_step)
-            vars(self).setdefault("losses", []).append(result.item())
-        return result
-
-
-def build(folder, callback, **options):
-    transformers.set_seed(0)
-    config = transformers.GPT2Config(
-        vocab_size=16, n_positions=8, n_embd=8, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0
-    )
-    data = [{"input_ids": row, "labels": row} for row in torch.randint(16, (400, 8))]
-    defaults = {"max_steps": 400, "save_strategy": "no", "lr_scheduler_type": "constant"}
-    arguments = transformers.TrainingArguments(
-        str(folder),
-        learning_rate=1e-3,
-        per_device_train_batch_size=2,
-        use_cpu=True,
-        report_to=[],
-        disable_tqdm=True,
-        **{**defaults, **options},
-    )
-    model = transformers.GPT2LMHeadModel(config)
-    return Recording(
-        model, arguments, train_dataset=data, eval_dataset=data[:2], callbacks=[callback]
-    )
 
 
 def test_sees_each_step_and_scales_the_trainers_own_schedule(tmp_path):
@@ -52,7 +15,11 @@ def test_sees_each_step_and_scales_the_trainers_own_schedule(tmp_path):
     trainer.train()
     losses = np.reshape(trainer.losses, (-1, 2)).sum(axis=1, dtype=np.float32)
     expected = fs.PlateauScheduler(1e-3, patience=8).extend(losses)
-    assert callback.done and callback.events == expected
+    assert [(e.kind, e.trend) for e in callback.events] == [(e.kind, e.trend) for e in expected]
+    true_rates = [event.lr * (1 - event.step / 400) for event in expected]
+    assert [event.lr for event in callback.events] == pytest.approx(true_rates)
+    logged = [row["fastslope/drop"] for row in trainer.state.log_history if "fastslope/drop" in row]
+    assert logged == pytest.approx(true_rates[:-1])
     assert trainer.state.global_step == expected[-1].step
     linear = 1e-3 * (1 - trainer.state.global_step / 400)
     assert trainer.optimizer.param_groups[0]["lr"] == pytest.approx(linear / 1000)
@@ -89,3 +56,27 @@ def test_monitor(tmp_path):
     trainer.evaluate()
     trainer.train()
     assert (trainer.state.global_step, callback.done) == (24, True)
+
+
+def test_no_decision_falls_within_the_warm_up(tmp_path):
+    callback = PlateauCallback(patience=5, min_improvement=0.5)
+    options = {"lr_scheduler_type": "constant_with_warmup", "warmup_steps": 30, "logging_steps": 1}
+    trainer = build(tmp_path, callback, **options)
+    trainer.train()
+    assert [event.step for event in callback.events] == [33, 38, 43, 48]
+    logged = {
+        row["step"]: row["learning_rate"] for row in trainer.state.log_history if "loss" in row
+    }
+    assert [logged[33], logged[34], logged[39]] == pytest.approx([1e-3, 1e-4, 1e-5])
+
+
+@pytest.mark.parametrize("ruined_at", [12, 20])
+def test_a_ruined_run_leaves_its_last_finite_checkpoint(tmp_path, ruined_at):
+    options = {"save_strategy": "steps", "save_steps": 10, "save_total_limit": 1}
+    trainer = build(tmp_path, PlateauCallback(), **options)
+    trainer.model.lm_head.weight.register_hook(
+        lambda grad: grad * math.nan if trainer.state.global_step + 1 == ruined_at else grad
+    )
+    trainer.train()
+    assert trainer.state.global_step == ruined_at + 20
+    assert [folder.name for folder in tmp_path.iterdir()] == ["checkpoint-10"]

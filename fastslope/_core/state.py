@@ -77,6 +77,15 @@ def part(attribute: str) -> Field:
     )
 
 
+def whole(attribute: str) -> Field:
+    """A `Stateful`, which is loaded in place from a state that has a version of its own."""
+    inner = operator.attrgetter(attribute)
+    return Field(
+        lambda owner: inner(owner).state_dict(),
+        lambda owner, _, saved: inner(owner)._checked(saved),
+    )
+
+
 def together(*commits: Commit) -> Commit:
     def commit() -> None:
         for action in commits:
@@ -187,3 +196,12 @@ def saved_array(name: str, array: Any, shape: tuple[int, ...], dtype: Any) -> np
             f"but {np.dtype(dtype)} of shape {shape} is needed"
         )
     return array
+
+
+def converted(tree: Any, kind: type, convert: Callable[[Any], Any]) -> Any:
+    """State with each `kind` in it converted, as arrays must be for JSON and for `torch.load`."""
+    if isinstance(tree, kind):
+        return convert(tree)
+    if isinstance(tree, Mapping):
+        return {key: converted(item, kind, convert) for key, item in tree.items()}
+    return [converted(item, kind, convert) for item in tree] if isinstance(tree, list) else tree

@@ -10,7 +10,9 @@ from fastslope._core.distributed import AllReduce
 
 def all_reduce(value: float, group: Any = None) -> float:
     """The sum of `value` over the ranks of a process group."""
-    device = "cuda" if distributed.get_backend(group) == "nccl" else "cpu"
+    # Such as "cpu:gloo,cuda:nccl". get_backend says "undefined" unless a back end was named.
+    devices = [pair.partition(":")[0] for pair in distributed.get_backend_config(group).split(",")]
+    device = "cpu" if "cpu" in devices else devices[0]
     tensor = torch.tensor(value, dtype=torch.float64, device=device)
     distributed.all_reduce(tensor, group=group)
     return tensor.item()

@@ -1,18 +1,22 @@
 """The plateau scheduler, in the place of torch's ReduceLROnPlateau."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from fastslope._control import scheduler
-from fastslope._control.callbacks import with_arrays, with_lists
 from fastslope._control.events import Event
+from fastslope._control.options import PlateauOptions
+from fastslope._control.rate_scheduler import RateScheduler
 from fastslope._control.rates import Rates
 from fastslope._core import checks
 from fastslope._core.distributed import AllReduce
-from fastslope._core.state import Commit, State, Stateful
+from fastslope._core.state import Field, State, Stateful, value, whole
 from fastslope.torch._distributed import default_all_reduce
+
+
+def _checked_floors(name: str, floors: Sequence[float]) -> list[float]:
+    return [checks.real(name, floor, 0) for floor in floors]
 
 
 class PlateauScheduler(Stateful, ReduceLROnPlateau):
@@ -31,44 +35,49 @@ class PlateauScheduler(Stateful, ReduceLROnPlateau):
     (['drop'], [0.1])
     """
 
+    __slots__ = ("_core", "last_epoch", "optimizer")
+    # As with torch's schedulers, the rates themselves are in the optimizer's state.
+    _saved: ClassVar[Mapping[str, Field]] = {
+        "scheduler": whole("_core"),
+        "floors": value("_floors", _checked_floors, plain=list),
+        "last_epoch": value("last_epoch", checks.integer),
+    }
+
     def __init__(
         self,
         optimizer: Any,
-        mode: str = "min",
-        factor: float = 0.1,
-        patience: int = 2000,
+        mode: str = PlateauOptions.mode,
+        factor: float = PlateauOptions.factor,
+        patience: int = PlateauOptions.patience,
         *,
-        min_lr: float | Sequence[float] | None = None,
+        min_lr: float | Sequence[float] | None = PlateauOptions.min_lr,
         schedulers: Any = (),
         all_reduce: AllReduce | None = None,
         **options: Any,
     ) -> None:
-        self._rates = rates = Rates(optimizer, schedulers)
-        self.optimizer, self.last_epoch = optimizer, 0
-        self._floors = _checked_floors(min_lr, len(rates.peaks))
-        lr = checks.real("optimizer's lr", rates.lr, 0, ends="()")
-        pairs = zip(self._floors, rates.peaks, strict=False)
-        lowest = min((floor * (lr / peak) for floor, peak in pairs if peak), default=None)
-        self._core = scheduler.PlateauScheduler(
+        rates = Rates([optimizer], schedulers)
+        lr, peaks = checks.real("optimizer's lr", rates.lr, 0, ends="()"), rates.peaks
+        floors = _floors(min_lr, len(peaks))
+        pairs = zip(floors, peaks, strict=False)
+        self._core = RateScheduler(
             lr,
             mode=mode,
             factor=factor,
             patience=patience,
-            min_lr=lowest,
-            device="cpu",
+            min_lr=min((floor * (lr / peak) for floor, peak in pairs if peak), default=None),
             all_reduce=default_all_reduce() if all_reduce is None else all_reduce,
             **options,
         )
+        self._core.rates, self._floors = rates, floors
+        self.optimizer, self.last_epoch = optimizer, 0
 
     def step(self, metrics: Any) -> Event | None:
         """Takes a loss, as a number or a tensor."""
         if type(metrics) is not float:
             metrics = checks.number("metrics", metrics)
-        event = self._core.step(metrics)
+        core = self._core
         self.last_epoch += 1
-        if event is not None and event.kind == "drop":
-            self._rates.scale(self.factor, self._floors)
-        return event
+        return core.step(metrics) if core.plain else core.follow(metrics, self.last_epoch)
 
     def get_last_lr(self) -> list[float]:
         return [float(group["lr"]) for group in self.optimizer.param_groups]
@@ -92,30 +101,32 @@ class PlateauScheduler(Stateful, ReduceLROnPlateau):
     def patience(self) -> int:
         return self._core.patience
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self)
+    @property
+    def _floors(self) -> list[float]:
+        return self._core.floors
 
-    def __setstate__(self, attributes: dict[str, Any]) -> None:
-        vars(self).update(attributes)
+    @_floors.setter
+    def _floors(self, floors: list[float]) -> None:
+        self._core.floors = floors
 
-    def _state(self) -> State:
-        """As with torch's schedulers, the rates themselves are in the optimizer's state."""
-        core = with_lists(self._core.state_dict())
-        return {"scheduler": core, "floors": list(self._floors), "last_epoch": self.last_epoch}
+    def _arguments(self) -> dict[str, Any]:
+        return {
+            "optimizer": self.optimizer,
+            "patience": self.patience,
+            "schedulers": self._core.rates.schedulers,
+            "all_reduce": self._core._arguments()["all_reduce"],
+        }
 
-    def _prepare(self, state: Mapping[str, Any]) -> Commit:
-        adopt = self._core._checked(with_arrays(state["scheduler"]))
-        floors = _checked_floors(state["floors"], len(state["floors"]))
-        last_epoch = checks.integer("state's last_epoch", state["last_epoch"])
-
-        def commit() -> None:
-            adopt()
-            self._floors, self.last_epoch = floors, last_epoch
-
-        return commit
+    def _rebuild(self, state: State, **arguments: Any) -> None:
+        """The optimizer's rate may be 0 by now, and a lone rank stays alone."""
+        self.optimizer = arguments.pop("optimizer")
+        rates = Rates([self.optimizer], arguments.pop("schedulers"))
+        self._core = RateScheduler(1.0, **arguments)
+        self._core.rates = rates
+        self.load_state_dict(state)
 
 
-def _checked_floors(min_lr: Any, groups: int) -> list[float]:
+def _floors(min_lr: Any, groups: int) -> list[float]:
     if min_lr is None:
         return []
     floors = min_lr if isinstance(min_lr, list | tuple) else [min_lr] * groups
@@ -123,4 +134,4 @@ def _checked_floors(min_lr: Any, groups: int) -> list[float]:
         raise ValueError(
             f"min_lr must have one floor for each of {groups} groups, got {len(floors)}"
         )
-    return [checks.real("min_lr", floor, 0) for floor in floors]
+    return _checked_floors("min_lr", floors)
