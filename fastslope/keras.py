@@ -79,6 +79,9 @@ class _Fit(Training):
         every = [*model.trainable_variables, *model.non_trainable_variables]
         return [v for v in every + model.optimizer.variables if v is not self._rate]
 
+    def skips_bad_batches(self) -> bool:
+        return isinstance(self.model.optimizer, keras.optimizers.LossScaleOptimizer)
+
     def _nonfinite(self) -> set[Any]:
         variables = enumerate(self.variables())
         return {i for i, v in variables if "float" in v.dtype and not ops.all(ops.isfinite(v))}

@@ -24,16 +24,16 @@ _SHARDING = ("DeepSpeedStrategy", "FSDPStrategy", "ModelParallelStrategy")
 
 class _Fit(TorchTraining):
     def __init__(self, trainer: Any, module: Any) -> None:
-        configs = trainer.lr_scheduler_configs
+        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
         all_reduce = functools.partial(_sum, trainer.strategy) if trainer.world_size > 1 else None
-        super().__init__(module, trainer.optimizers, [c.scheduler for c in configs], all_reduce)
-        self.cover_scaler(getattr(trainer.precision_plugin, "scaler", None))
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        super().__init__(module, trainer.optimizers, schedulers, scaler, all_reduce)
         self.trainer, self.global_step = trainer, trainer.global_step
         self.losses: list[float] = []  # of the batches that are being accumulated
         self.last_loss: float | None = None
         self.savers = [c for c in trainer.checkpoint_callbacks if hasattr(c, "save_top_k")]
         self._settings: list[tuple[Any, int, Any]] = []
-        if configs and not self.global_step:  # a schedule by epoch will not move for a while
+        if schedulers and not self.global_step:  # a schedule by epoch will not move for a while
             self.warming_up = max(self.rates) < max(self.tops)
 
     def allow_checkpoints(self, allowed: bool) -> None:

@@ -35,8 +35,8 @@ class _Run(TorchTraining):
         self.checkpoint = call["resume_from_checkpoint"]
         distributed = trainer.args.world_size > 1
         all_reduce = functools.partial(_sum, trainer.accelerator) if distributed else None
-        super().__init__(trainer.model, [trainer.optimizer], [trainer.lr_scheduler], all_reduce)
-        self.cover_scaler(trainer.accelerator.scaler)
+        scaler = trainer.accelerator.scaler
+        super().__init__(trainer.model, trainer.optimizer, trainer.lr_scheduler, scaler, all_reduce)
         self.loss: Any = 0.0
         self.owes_checkpoint = False
 

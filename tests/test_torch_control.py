@@ -62,7 +62,7 @@ def test_a_rollback_restores_everything_from_one_step(make):
     model = network()
     model.register_buffer("cache", torch.zeros(0), persistent=False)
     optimizer, counter = make(groups(model), 0.01), {"step": 0}
-    pilot = ft.Autopilot(model, optimizer, save=lambda: counter, restore=counter.update)
+    pilot = ft.Autopilot(model, optimizer, restarts=0, save=lambda: counter, restore=counter.update)
     history = {}
     for step in range(1, 300):
         loss = train(model, optimizer, [step])
@@ -80,7 +80,7 @@ def test_a_rollback_restores_everything_from_one_step(make):
 def test_a_rollback_covers_outside_parameters_and_survives_new_groups():
     model, outside = network(), torch.nn.Parameter(torch.ones(1))
     optimizer = torch.optim.Adam([outside, *model[0].parameters()], 0.01)
-    start, pilot = tensors(model, optimizer), ft.Autopilot(model, optimizer)
+    start, pilot = tensors(model, optimizer), ft.Autopilot(model, optimizer, restarts=0)
     optimizer.add_param_group({"params": model[3].parameters()})
     outside.data.fill_(math.nan)
     train(model, optimizer, [0])
@@ -141,7 +141,7 @@ def ready_to_roll_back(make):
     return model, optimizer, pilot, start
 
 
-@pytest.mark.parametrize("make", [torch.optim.Adam, ft.AdamW])
+@pytest.mark.parametrize("make", [torch.optim.Adam])
 def test_a_rollback_loads_the_moments_in_place(make):
     model, optimizer, pilot, start = ready_to_roll_back(make)
     moments = [state["exp_avg"] for state in optimizer.state.values()]

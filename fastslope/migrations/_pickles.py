@@ -142,6 +142,7 @@ def _torch_autopilot(old: Attributes) -> Parts:
     parameters = old["_decider"]["_snapshots"]["_slots"][0][0]["_saved"]["parameters"]
     arguments, state, old = _autopilot(old)
     arguments |= _take(training, "module save restore") | {"schedulers": rates["schedulers"]}
+    arguments |= {"scaler": None, "masks": []}
     state |= {
         "kind": "torch.Autopilot",
         "shapes": {name: list(parameter.shape) for name, parameter in parameters.items()},

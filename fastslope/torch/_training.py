@@ -2,8 +2,9 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -21,24 +22,25 @@ _RATES = ("lr", "initial_lr", "max_lr", "min_lr", "swa_lr", FACTOR)  # which a r
 
 
 class TorchTraining(Training):
-    """Of a `DTensor`, each rank handles its own shard.
-
-    `others` maps a name to the `save` and `restore` of anything else, such as a gradient scaler.
-    """
+    """Of a `DTensor`, each rank handles its own shard."""
 
     covers_frozen = True  # weights that no optimizer holds may change too, as a teacher's do
 
     def __init__(
-        self, module: Any, optimizers: Any, schedulers: Any, all_reduce: AllReduce | None
+        self,
+        module: Any,
+        optimizers: Any,
+        schedulers: Any,
+        scaler: Any,
+        all_reduce: AllReduce | None,
     ) -> None:
         super().__init__(optimizers, schedulers)
         self.module, self.all_reduce = module, all_reduce
-        self.others: dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]] = {}
+        # A run that diverges halves the scale again and again, and it grows back only slowly.
+        self.scaler = scaler if scaler is not None and scaler.is_enabled() else None
 
-    def cover_scaler(self, scaler: Any) -> None:
-        """A diverging run halves its scale again and again, and it grows back only slowly."""
-        if scaler is not None and scaler.is_enabled():
-            self.others["scaler"] = scaler.state_dict, scaler.load_state_dict
+    def skips_bad_batches(self) -> bool:
+        return self.scaler is not None or all(g.get("skip_nonfinite") for g in self.groups)
 
     def check_restorable(self) -> None:
         weights = set(self.module.parameters())
@@ -68,10 +70,9 @@ class TorchTraining(Training):
     def _nonfinite(self) -> set[Any]:
         arrays = {name: p for name, p in self.parameters().items() if p.requires_grad}
         arrays |= dict(self.module.named_buffers())
-        for optimizer in self.optimizers:
-            for parameter, state in optimizer.state.items():
-                moments = state.items() if isinstance(state, Mapping) else ()
-                arrays |= {f"{name} of {id(parameter)}": moment for name, moment in moments}
+        states = (state for optimizer in self.optimizers for state in optimizer.state.values())
+        moments = (item for state in states if type(state) is dict for item in state.values())
+        arrays |= {f"moment {index}": moment for index, moment in enumerate(moments)}
         with torch.no_grad():
             sums = {
                 name: _local(array).sum(dtype=torch.float32 if array.itemsize < 4 else None)
@@ -88,8 +89,8 @@ class TorchTraining(Training):
         return {
             "parameters": self.parameters(),
             "buffers": dict(self.module.named_buffers()),
-            **{key: optimizer.state_dict() for key, optimizer in self._keyed_optimizers()},
-            **{name: save() for name, (save, _) in self.others.items()},
+            **{key: _optimizer_state(optimizer) for key, optimizer in self._keyed_optimizers()},
+            "scaler": self.scaler and self.scaler.state_dict(),
         }
 
     def restore(self, saved: State) -> None:
@@ -104,9 +105,8 @@ class TorchTraining(Training):
                 setattr(self.module.get_submodule(owner), attribute, new.to(buffer.device))
         for key, optimizer in self._keyed_optimizers():
             _restore_optimizer(optimizer, saved[key])
-        for name, (_, restore) in self.others.items():
-            if name in saved:
-                restore(copy.deepcopy(saved[name]))
+        if self.scaler is not None and saved.get("scaler"):
+            self.scaler.load_state_dict(saved["scaler"])
 
     def _keyed_optimizers(self) -> list[tuple[str, Any]]:
         return [(f"optimizer{index or ''}", each) for index, each in enumerate(self.optimizers)]
@@ -158,11 +158,20 @@ def _writable() -> Iterator[None]:
         yield
 
 
+def _optimizer_state(optimizer: Any) -> State:
+    """Some optimizers keep running values in their groups. Dtypes and the like never change."""
+    state, kinds = optimizer.state_dict(), int | float | tuple | list | torch.Tensor | None
+    groups = [{n: v for n, v in g.items() if isinstance(v, kinds)} for g in state["param_groups"]]
+    return {**state, "param_groups": groups}
+
+
 def _restore_optimizer(optimizer: Any, saved: State) -> None:
     """The rates stay as they are, and so do groups that were added since."""
     live = optimizer.state_dict()
-    groups = [*saved["param_groups"], *live["param_groups"][len(saved["param_groups"]) :]]
-    rates = [{n: group[n] for n in _RATES if n in group} for group in optimizer.param_groups]
+    groups = [
+        group | {name: item for name, item in old.items() if name not in _RATES}
+        for group, old in zip_longest(live["param_groups"], saved["param_groups"], fillvalue={})
+    ]
     state = _copied({**saved, "param_groups": None}, live)
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
     for index, parameter in enumerate(parameters):
@@ -170,9 +179,8 @@ def _restore_optimizer(optimizer: Any, saved: State) -> None:
             moments = state["state"][index]
             moments |= {name: _placed_like(parameter, item) for name, item in moments.items()}
     optimizer.load_state_dict({**state, "param_groups": groups})
-    for group, kept in zip(optimizer.param_groups, rates, strict=True):
-        group.pop(FACTOR, None)
-        group.update(kept)
+    for group, kept in zip(optimizer.param_groups, groups, strict=True):
+        group["lr"] = kept["lr"]  # torch has copied it, and a captured step reads the old tensor
 
 
 def _copied(source: Any, target: Any) -> Any:

@@ -1,6 +1,6 @@
 """Autopilot for a torch module and its optimizer."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -18,11 +18,13 @@ class Autopilot(pilot.Autopilot):
     """Finds a rate, anneals, rolls back and stops. Call `step(loss)` after `optimizer.step()`.
 
     A rollback restores the module's parameters and buffers, the optimizer's parameters and state,
-    and whatever `save` and `restore` add. `lr` is the largest group's rate; the others keep their
-    ratios to it. `schedulers` are the torch schedulers that also set the rate. `all_reduce`
-    defaults to torch.distributed's, if that is running. The other options are those of
-    `fastslope.Autopilot`.
+    a `GradScaler` given as `scaler`, and whatever `save` and `restore` add. `lr` is the largest
+    group's rate; the others keep their ratios to it. `schedulers` are the torch schedulers that
+    also set the rate. `all_reduce` defaults to torch.distributed's, if that is running. The other
+    options are those of `fastslope.Autopilot`.
     """
+
+    __slots__ = ("_training",)
 
     def __init__(
         self,
@@ -30,21 +32,16 @@ class Autopilot(pilot.Autopilot):
         optimizer: Any,
         *,
         schedulers: Any = (),
-        save: Callable[[], Any] | None = None,
-        restore: Callable[[Any], Any] | None = None,
+        scaler: Any = None,
         all_reduce: AllReduce | None = None,
         **options: Any,
     ) -> None:
         if not isinstance(module, torch.nn.Module):
             raise TypeError(f"module must be a torch.nn.Module, got {type(module).__name__}")
-        if (save, restore) != (None, None) and not (callable(save) and callable(restore)):
-            raise TypeError("save and restore must both be callable")
         all_reduce = default_all_reduce() if all_reduce is None else all_reduce
-        self._training = training = TorchTraining(module, [optimizer], schedulers, all_reduce)
-        if save and restore:
-            training.others["other"] = save, restore
-        training.exempt_nonfinite()
-        super().__init__(training, all_reduce=all_reduce, **options)
+        self._training = TorchTraining(module, [optimizer], schedulers, scaler, all_reduce)
+        self._training.note_masks()
+        super().__init__(self._training, all_reduce=all_reduce, **options)
 
     def step(self, loss: Any) -> Event | None:
         """Takes the training loss, as a number or a tensor."""
@@ -54,17 +51,37 @@ class Autopilot(pilot.Autopilot):
             self._training.check_held()
         return super().step(loss)
 
-    def _described(self) -> State:
-        training = self._training
-        return {
-            "shapes": {name: list(p.shape) for name, p in training.parameters().items()},
-            "has_callbacks": "other" in training.others,
-            "rank": torch.distributed.get_rank() if training.is_sharded else None,
-        }
+    def _rank(self) -> int | None:
+        return torch.distributed.get_rank() if self._training.is_sharded else None
+
+    def _shapes(self) -> dict[str, list[int]]:
+        return {name: list(p.shape) for name, p in self._training.parameters().items()}
 
     def _state(self) -> State:
-        return with_tensors({**super()._state(), **self._described()})
+        return with_tensors({**super()._state(), "shapes": self._shapes(), "rank": self._rank()})
 
     def _prepare(self, state: Mapping[str, Any]) -> Commit:
-        require_same({"rank": None, **state}, **self._described())
+        if state["lr"] is not None:  # or it is a pickle's, whose module may be half built
+            require_same(state, rank=self._rank())
+            saved, ours = state["shapes"], self._shapes()
+            for name in (name for name in {**ours, **saved} if saved.get(name) != ours.get(name)):
+                found, wanted = (shapes.get(name, "absent") for shapes in (saved, ours))
+                raise ValueError(f"shapes differ: {name} is {found} in the state, {wanted} here")
         return super()._prepare(with_arrays(state))
+
+    def _arguments(self) -> dict[str, Any]:
+        training = self._training
+        return super()._arguments() | {
+            "module": training.module,
+            "optimizer": training.optimizers[0],
+            "schedulers": training.schedulers,
+            "scaler": training.scaler,
+            "masks": sorted(training.masks),
+        }
+
+    def _rebuild(self, state: State, **arguments: Any) -> None:
+        parts = {name: arguments.pop(name) for name in ("module", "schedulers", "scaler")}
+        optimizers, all_reduce = [arguments.pop("optimizer")], arguments["all_reduce"]
+        self._training = TorchTraining(optimizers=optimizers, all_reduce=all_reduce, **parts)
+        self._training.masks = frozenset(arguments.pop("masks"))
+        super()._rebuild(state, optimizer=self._training, **arguments)

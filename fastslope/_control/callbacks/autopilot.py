@@ -101,6 +101,7 @@ class Piloting(Callback):
             self._record(event)
         self._trained |= pilot.phase != "search"
         if pilot.done:
+            pilot.finish()  # it may be waiting for one more validation
             self._pilot = None
 
     def _doubt(self) -> str | None:

@@ -31,19 +31,26 @@ class Training(Rates):
     """A framework's model and optimizers, as a policy sees them."""
 
     all_reduce: AllReduce | None = None
-    _exempt: frozenset[Any] = frozenset()
+    masks: frozenset[Any] = frozenset()  # the arrays that were not finite at the start
+
+    @property
+    def skip_nonfinite(self) -> bool:
+        """Whether the NaN loss that Autopilot has just seen did no harm, not even to a buffer."""
+        return self.skips_bad_batches() and self.is_finite()
 
     def is_finite(self) -> bool:
         """Whether the weights and moments are, on every rank."""
-        spoilt = float(bool(self._nonfinite() - self._exempt))
+        spoilt = float(bool(self._nonfinite() - self.masks))
         return not (self.all_reduce or float)(spoilt)
 
-    def exempt_nonfinite(self) -> None:
-        """What is not finite at the start is meant to be, as a mask is."""
-        self._exempt = frozenset(self._nonfinite())
+    def note_masks(self) -> None:
+        self.masks = frozenset(self._nonfinite())
 
     def check_restorable(self) -> None:
         """Raises if a rollback could not reach all that this run trains."""
+
+    def skips_bad_batches(self) -> bool:
+        raise NotImplementedError
 
     def _nonfinite(self) -> set[Any]:
         """The names of the arrays that are not finite."""
@@ -86,7 +93,7 @@ class Callback(Stateful):
         """Starts or resumes a run that has taken `step` of its `total` steps."""
         if not step:
             training.forget_changes()
-        training.exempt_nonfinite()
+        training.note_masks()
         self._training, self._holding = training, False
 
     def _take(self, loss: float) -> None:
