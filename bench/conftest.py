@@ -20,6 +20,7 @@ class Row:
 
 
 ROWS = []
+HEADING = ("| work | fastslope | ratio | target | peers |", "| --- | --- | --- | --- | --- |")
 
 
 def repeated(function, count):
@@ -90,7 +91,5 @@ def describe(row):
 def pytest_terminal_summary(terminalreporter):
     if ROWS:
         terminalreporter.section("ratio to the fastest peer (above 1 is faster)")
-        terminalreporter.line("| work | fastslope | ratio | target | peers |")
-        terminalreporter.line("| --- | --- | --- | --- | --- |")
-        for row in ROWS:
-            terminalreporter.line(describe(row))
+        for line in (*HEADING, *map(describe, ROWS)):
+            terminalreporter.line(line)

@@ -1,4 +1,4 @@
-// Stores that round as fastslope/_cpu/halves.py does: noise is added below the last bit kept.
+// Stores that round as fastslope/_fused/cpu/halves.py does: noise is added below the last bit kept.
 
 constexpr u32 NEAREST = 0x8000;
 

@@ -1,11 +1,17 @@
 // Runs a plan on many arrays. `Work` is generated from the plan, and each block takes one chunk.
-
+//
 // `arrays` has each array's row in `table` and its first block, and ends with the number of blocks.
 // `inputs` holds the addresses that change from call to call; passed by value, they cost no upload.
+
+// Without a least number of blocks, the assembler spills registers to fit more of them.
+#undef KERNEL
+#define KERNEL extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
+
+// Unless prepare.cuh has computed the constants, each block does so itself, which saves a launch.
 // With sums, each block leaves its own in `partials` from `first_partial` on. If `totals` is given,
 // the last block to finish adds up all so far in a fixed order, so they repeat bit for bit.
-KERNEL update(const i64* table, const i64* arrays, int count, i64 chunk, u32* tickets,
-              double* partials, i64 first_partial, double* totals,
+KERNEL update(const i64* table, const i64* arrays, int count, u32* tickets, const Work* prepared,
+              i64 chunk, double* partials, i64 first_partial, double* totals,
               const __grid_constant__ Inputs inputs, double argument) {
     __shared__ Work work;
     __shared__ i64 start, stop;
@@ -18,7 +24,10 @@ KERNEL update(const i64* table, const i64* arrays, int count, i64 chunk, u32* ti
             start = from;
             stop = size - from < chunk ? size : from + chunk;
             const i64* given = inputs.addresses + index * Work::INPUTS;
-            work.prepare(row, given, argument, tickets + index, (u32)(end - first));
+            if (PREPARED_BYTES)
+                work = prepared[index];
+            else
+                work.prepare(row, given, argument, tickets + index, (u32)(end - first));
         }
     }
     __syncthreads();

@@ -10,10 +10,6 @@ DEVICE T multiply_add(T a, T b, T c) { return fma(a, b, c); }
 
 DEVICE double at(double address) { return *(const double*)(i64)address; }
 
-// Without a least number of blocks, the assembler spills registers to fit more of them.
-#undef KERNEL
-#define KERNEL extern "C" __global__ void __launch_bounds__(THREADS, 2)
-
 // N elements that move in one access.
 template <class T, int N>
 struct alignas(sizeof(T) * N) Pack { T items[N]; };

@@ -109,7 +109,7 @@ def test_a_ring_of_several_parts_at_each_turn(cuda, pushed):
 
 
 # Each run, each number of lanes, and both sides of each change in what is covered.
-@pytest.mark.parametrize("window", [*range(3, 9), 15, 16, 31, 63, 127, 255, 1120, 1121, 1569, 2700])
+@pytest.mark.parametrize("window", [*range(3, 9), 15, 16, 31, 63, 127, 255, 896, 897, 1569, 2700])
 def test_every_window_of_each_tiling(cuda, window):
     names = ["steep", "kinked", "1e17 leaves", "twelve decades", "gaps", "long gap", "line"]
     ys = np.array([hard(name, window + 500) for name in names])

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 import fastslope as fs
-from fastslope._fused.cpu import update as cpu
-from fastslope._fused.cuda.update import program
+from fastslope._fused.cuda import update
 from tests.cuda import fake_cupy
 from tests.cuda.foreign import interface_only
 from tests.cuda.nvrtc import assert_compiles
 from tests.cuda.plugin import Place, activity, launches
 from tests.cuda.torch_tensors import cuda_torch
+from tests.cuda.update_programs import programs_of
 from tests.optimizer_oracle import HALVES, Lion, assert_close, assert_same_state
 
 
@@ -48,20 +48,12 @@ FAMILIES = {
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float32, *HALVES])
 def test_every_family_compiles_with_wide_accesses(architecture, dtype, monkeypatch):
-    programs = []
-
-    class Recorded:
-        def __init__(self, table, plans, totals):
-            programs.extend(program(plan, table, len(rows)) for plan, rows in plans)
-
-        def run(self, argument, source):
-            pass
-
-    monkeypatch.setattr(cpu, "Launch", Recorded)
     monkeypatch.setattr(fs.SWA, "count", 1)
     monkeypatch.setattr(fs.Polyak, "count", 1)
-    for family in FAMILIES.values():
-        family(np.ones((20, 2), dtype))
+    programs = programs_of(
+        lambda: [run(np.ones((20, 2), dtype)) for run in FAMILIES.values()],
+        large=architecture != "sm_80",  # both forms on every architecture would take minutes
+    )
     assert len(programs) == 14
     for built in programs:
         ptx = assert_compiles(built, architecture)
@@ -81,7 +73,9 @@ def test_a_list_takes_one_launch_a_pass_and_nothing_else(make, passes):
     assert counts == {"launch": passes}
 
 
-def test_a_captured_step_follows_the_count_the_rate_and_skips(cuda, rng):
+@pytest.mark.parametrize("unprepared", [0, 256])
+def test_a_captured_step_follows_the_count_the_rate_and_skips(cuda, rng, monkeypatch, unprepared):
+    monkeypatch.setattr(update, "_MOST_UNPREPARED", unprepared)
     start, *grads = rng.normal(size=(71, 100)).astype(np.float32)
     grads[5][0] = np.nan
     weights, grad, rate, scale = cuda.put(start), cuda.put(grads[0]), cuda.put(0.01), cuda.put(0.5)
@@ -100,6 +94,20 @@ def test_a_captured_step_follows_the_count_the_rate_and_skips(cuda, rng):
     assert_close(cuda.get(weights), start, np.float32)
     assert_close(cuda.get(ours.average.value), reference.average.value, np.float32)
     assert (ours.steps, ours.skipped_steps) == (70, 1)
+
+
+def test_constants_that_are_computed_once_give_the_same_bits(cuda, rng, monkeypatch):
+    """With more arrays than one launch takes, one of several blocks, and some left out at times."""
+    sizes = [9000, *rng.integers(0, 5, 500)]
+    grads = [cuda.put(rng.normal(size=size), np.float32) for size in sizes]
+    optimizers = []
+    for unprepared in (0, 1000):
+        monkeypatch.setattr(update, "_MOST_UNPREPARED", unprepared)
+        optimizers.append(whole_step([cuda.xp.ones(size, np.float32) for size in sizes]))
+        for given in (grads, [*grads[:-2], None, None], grads):
+            optimizers[-1].step(given)
+    assert_same_state(*optimizers)
+    assert optimizers[0].steps == 3
 
 
 def test_setting_the_rate_does_not_wait(cuda):

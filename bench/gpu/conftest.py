@@ -1,5 +1,6 @@
 """Races on a GPU. Under emulation each runs once, small and untimed, to keep its code working."""
 
+import numpy as np
 import pytest
 
 from tests.cuda.plugin import _cuda_as_marked, cuda  # noqa: F401
@@ -9,6 +10,17 @@ from tests.cuda.plugin import _cuda_as_marked, cuda  # noqa: F401
 def size(cuda):  # noqa: F811
     """size(on a GPU, under emulation)"""
     return lambda real, emulated: real if cuda.kind == "gpu" else emulated
+
+
+@pytest.fixture
+def copy_of(cuda):  # noqa: F811
+    """copy_of(traffic): as a peer, a copy that reads and writes this many bytes in all."""
+
+    def peers(traffic):
+        source, target = cuda.xp.zeros((2, traffic // 2), np.uint8)
+        return {"copy": lambda: cuda.xp.copyto(target, source)}  # contiguous, so cudaMemcpyAsync
+
+    return peers
 
 
 @pytest.fixture

@@ -68,18 +68,12 @@ def test_against_torch(cuda, gpu_race, problem, size, name):
     gpu_race(f"{name}, 2.5e8", lambda: optimizer.step(grad), {mode: peer.step}, target=1)
 
 
-def copy_of(cuda, traffic):
-    """A copy that reads and writes this many bytes in all."""
-    source, target = cuda.xp.zeros((2, traffic // 2), np.uint8)
-    return {"copy": lambda: cuda.xp.copyto(target, source)}  # contiguous, so cudaMemcpyAsync
-
-
 @pytest.mark.parametrize("name", RULES)
-def test_against_a_copy(cuda, gpu_race, size, name):
+def test_against_a_copy(cuda, gpu_race, copy_of, size, name):
     count, (kind, _, options, traffic) = size(250_000_000, 3000), RULES[name]
     weights, grad = cuda.xp.ones(count, np.float32), cuda.xp.ones(count, np.float32)
     optimizer = kind(weights, lr=1e-3, **options)
-    peers = copy_of(cuda, traffic * count)
+    peers = copy_of(traffic * count)
     gpu_race(f"{name} bandwidth, 2.5e8", lambda: optimizer.step(grad), peers, target=0.9)
     assert float(weights[0]) == float(weights[-1]) < 1
 
@@ -106,3 +100,16 @@ def test_a_small_step(cuda, gpu_race, problem):
     optimizer, (mode, peer) = fs.AdamW(weights), fastest(torch.optim.AdamW, parameter)
     assert_same_step(cuda, lambda: optimizer.step(grad), peer.step, weights, parameter)
     gpu_race("AdamW, 1e4", lambda: optimizer.step(grad), {mode: peer.step}, target=2, calls=200)
+
+
+@pytest.mark.parametrize(("tensors", "length", "target"), [(10, 1000, 2), (300, 400_000, 1)])
+def test_as_a_torch_optimizer(cuda, gpu_race, problem, size, tensors, length, target):
+    import fastslope.torch
+
+    ours, theirs = ([problem(size(length, 3))[2] for _ in range(tensors)] for _ in range(2))
+    optimizer, peer = fastslope.torch.AdamW(ours), torch.optim.AdamW(theirs, fused=True)
+    optimizer.step()
+    peer.step()
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-6)
+    label = f"fastslope.torch.AdamW, {tensors} x {length:,}"
+    gpu_race(label, optimizer.step, {"torch fused": peer.step}, target=target, calls=20)

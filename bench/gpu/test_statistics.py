@@ -1,5 +1,6 @@
-"""The statistics against the same sums in CuPy array operations, and a step's cost to the host."""
+"""The statistics against a copy and against CuPy's array operations, and a step's host time."""
 
+import functools
 import math
 import statistics
 from statistics import NormalDist
@@ -12,11 +13,38 @@ import fastslope as fs
 from bench.conftest import ROWS, Row, seconds
 
 
+@functools.cache
+def curves(rows, length):
+    noise = np.random.default_rng(0).normal(size=(rows, length))
+    return noise + 20 * np.exp(-8 * np.arange(length) / length)
+
+
 @pytest.fixture
 def y(cuda, size):
-    rows, length = size((4096, 10_000), (3, 400))
-    noise = np.random.default_rng(0).normal(size=(rows, length))
-    return cuda.put(noise + 20 * np.exp(-8 * np.arange(length) / length))
+    return cuda.put(curves(*size((4096, 10_000), (3, 400))))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("shape", [(1, 100_000_000), (10_000, 10_000)])
+@pytest.mark.parametrize("function", [fs.fit, fs.count_steps_without_decrease])
+def test_against_a_copy(cuda, gpu_race, copy_of, size, function, shape, dtype):
+    on_host = curves(*size(shape, (2, 1500))).astype(dtype, copy=False)
+    y = cuda.xp.asarray(on_host)
+    found, expected = function(y), function(on_host[-1])
+    if function is fs.fit:
+        found, expected = found.stderr, expected.stderr
+    assert float(found[-1]) == pytest.approx(expected, rel=1e-9)
+    label = f"{function.__name__} bandwidth, {shape[0]:,} x {shape[1]:,} {dtype}"
+    gpu_race(label, lambda: function(y), copy_of(y.nbytes), target=0.6)
+
+
+@pytest.mark.parametrize("window", [100, 1024])
+def test_rolling_quantile(cuda, gpu_race, copy_of, size, y, window):
+    window = size(window, window // 4)
+    last = float(fs.rolling_quantile(y, window, 0)[-1, -1])
+    assert last == float(y[-1, -window:].min())
+    label = f"rolling_quantile of {window:,}, 4,096 x 10,000"
+    gpu_race(label, lambda: fs.rolling_quantile(y, window, 0.9), copy_of(2 * y.nbytes))
 
 
 def count_with_arrays(xp, y):

@@ -9,7 +9,7 @@ import numpy as np
 from fastslope._compile.cuda.program import Program, Struct
 from fastslope._core import gpu
 from fastslope._core.devices import Array
-from fastslope._fused.cuda.update_source import source
+from fastslope._fused.cuda.update_source import source, work_bytes
 from fastslope._fused.plan import Plan
 from fastslope._fused.table import Table
 
@@ -17,6 +17,8 @@ from fastslope._fused.table import Table
 _FEW, _MANY = 16, 496
 # Elements for each block: enough to hide its start, and few enough to fill the device evenly.
 _SMALLEST_CHUNK, _LARGEST_CHUNK, _WANTED_BLOCKS = 2**12, 2**13, 2**11
+# More blocks than a device holds at once would repeat the arithmetic of the constants in turn.
+_MOST_UNPREPARED = 256
 _READ_ONLY_FACTOR = 4  # a sum moves far fewer bytes for each element
 
 
@@ -34,9 +36,9 @@ def _capacity(addresses: int) -> int:
     return _FEW if addresses <= _FEW else _MANY
 
 
-def program(plan: Plan, table: Table, arrays: int) -> Program:
+def program(plan: Plan, table: Table, arrays: int, prepared: bool) -> Program:
     inputs = len(table.inputs)
-    return _program(source(plan, table.columns, inputs), _capacity(arrays * inputs))
+    return _program(source(plan, table.columns, inputs, prepared), _capacity(arrays * inputs))
 
 
 class Launch:
@@ -63,31 +65,35 @@ class Launch:
         partials = None if totals is None else xp.empty(2 * int(blocks.sum()), np.float64)
         for number, (plan, rows) in enumerate(batches, 1):
             firsts = np.cumsum([0, *blocks[rows]])
-            launch = program(plan, table, len(rows)).bind(
-                device,
-                "update",
-                int(firsts[-1]),
+            grid = int(firsts[-1])
+            prepared = grid > _MOST_UNPREPARED and not plan.sums  # a sum has few constants
+            code = program(plan, table, len(rows), prepared)
+            shared = (
                 rows_on_device,
                 xp.asarray(np.stack([np.append(rows, 0), firsts], axis=1, dtype=np.int64)),
                 len(rows),
-                chunk,
                 xp.zeros(len(rows) + 1, np.uint32),
-                partials,
-                before,
-                totals if number == len(batches) else None,
+                xp.empty((len(rows), work_bytes(plan)), np.uint8) if prepared else None,
             )
+            sums = (partials, before, totals if number == len(batches) else None)
+            kernels = [code.bind(device, "update", grid, *shared, chunk, *sums)]
+            if prepared:
+                kernels.insert(
+                    0, code.bind(device, "prepare", -(-len(rows) // code.threads), *shared)
+                )
             inputs = Struct(_inputs_dtype(_capacity(len(rows) * width)))
             cells = np.asarray(inputs)["addresses"][0, : len(rows) * width].reshape(-1, width)
             unbroken = rows[-1] - rows[0] == len(rows) - 1  # a slice is much quicker
             chosen = slice(int(rows[0]), int(rows[-1]) + 1) if unbroken else rows
-            self._launches.append((launch, inputs, cells, chosen))
-            before += int(firsts[-1])
+            self._launches.append((kernels, inputs, cells, chosen))
+            before += grid
 
     def run(self, argument: float, source: Any) -> None:
         with self._device.active(source):
-            for launch, inputs, cells, rows in self._launches:
+            for kernels, inputs, cells, rows in self._launches:
                 cells[...] = self._addresses[rows]
-                launch(inputs, argument)
+                for launch in kernels:
+                    launch(inputs, argument)
 
 
 def is_writable(array: Array, source: Any) -> bool:

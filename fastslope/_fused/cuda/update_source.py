@@ -11,11 +11,22 @@ _ACCESS_BYTES = 16
 _BYTES_IN_FLIGHT = 64  # for each thread
 
 
-def source(plan: Plan, columns: Sequence[str], inputs: int) -> str:
-    """One thread of a block calls `prepare`, which fills in each loop's struct; then all `run`."""
+def work_bytes(plan: Plan) -> int:
+    """Room for the struct: a word for each loop's flag, constants, pointers and keys."""
+    return 8 * sum(1 + len(loop.constants) + 2 * len(_firsts(loop)) for loop in plan.loops) + 8
+
+
+def source(plan: Plan, columns: Sequence[str], inputs: int, prepared: bool) -> str:
+    """One thread calls `prepare`, which fills in each loop's struct; then a block calls `run`.
+
+    If `prepared`, that thread is in a launch of its own, and no block needs its registers.
+    """
     numbers, fixed = range(len(plan.loops)), len(columns) - inputs
+    light = prepared and all(map(_is_light, plan.loops))
     lines = [
         '#include "update.cuh"',
+        f"constexpr int PREPARED_BYTES = {work_bytes(plan) if prepared else 0};",
+        f"constexpr int RESIDENT_BLOCKS = {4 if light else 2};",
         *(line for n, loop in enumerate(plan.loops) for line in _struct(n, loop, bool(plan.noise))),
         "struct Work {",
         f"static constexpr int COLUMNS = {len(columns)}, INPUTS = {inputs}, SUMS = {plan.sums:d};",
@@ -36,6 +47,7 @@ def source(plan: Plan, columns: Sequence[str], inputs: int) -> str:
         "DEVICE void run(i64 start, i64 stop, double* sums) const {",
         *(f"sweep(loop{number}, start, stop, sums);" for number in numbers),
         "}};",
+        '#include "prepare.cuh"' if prepared else "",
     ]
     return "\n".join(lines)
 
@@ -43,6 +55,11 @@ def source(plan: Plan, columns: Sequence[str], inputs: int) -> str:
 def _firsts(loop: Loop) -> list[Access]:
     """The first access to each operand."""
     return list({access.operand: access for access in reversed(loop.accesses)}.values())
+
+
+def _is_light(loop: Loop) -> bool:
+    """Whether it fits in the 64 registers that let four blocks share a multiprocessor."""
+    return not loop.rounded and len(_firsts(loop)) <= (5 if loop.real == "float32" else 3)
 
 
 def _fill(loop: Loop, plan: Plan) -> Iterator[str]:

@@ -21,7 +21,7 @@ from fastslope._stats.cuda.statistics import (
 
 RUN = 7  # windows to a lane: an odd number, so that the lanes use different banks of shared memory
 TILE = WARP * RUN
-FEWEST_COVERED = 4  # tiles of values inside a window; fewer are quicker to sum again
+FEWEST_COVERED = 3  # tiles of values inside a window; fewer are quicker to sum again
 PENDING_WARPS = 4096  # enough to fill a device, and few enough to cost nothing when idle
 ITEMS = 8  # values that a thread of quantiles.cu holds
 
