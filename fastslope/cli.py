@@ -19,7 +19,7 @@ from fastslope.logs._log import printable
 from fastslope.logs._start import read_while_starting
 from fastslope.logs._wording import progress_line
 
-_LARGE_LOG = 1 << 24
+_WORTH_A_PROCESS = range(1 << 24, 1 << 28)  # bytes; above, the copy of the result costs too much
 _PICTURES = (".png", ".svg", ".pdf", ".jpg", ".jpeg", ".webp")
 
 
@@ -65,7 +65,7 @@ def run() -> None:
 def _read(paths: list[str], column: str | None) -> dict[str, Log]:
     if paths == ["-"]:
         return {"-": read_while_starting(partial(read_log, sys.stdin.buffer, column), False)}
-    is_long = any(os.path.getsize(path) > _LARGE_LOG for path in paths)
+    is_long = sum(map(os.path.getsize, paths)) in _WORTH_A_PROCESS
     return read_while_starting(partial(read_all, paths, column), is_long)
 
 

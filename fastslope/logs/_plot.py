@@ -145,13 +145,17 @@ def _positions(logs: list[Log]) -> tuple[list[np.ndarray], str]:
 
 def _scale(ax: Any, runs: list[np.ndarray], first_x: float) -> tuple[list[np.ndarray], float]:
     """Sets the y axis. Returns the losses as they are drawn, and the highest that it shows."""
-    runs = [np.where(np.isfinite(y), y.clip(-_LARGEST_DRAWN, _LARGEST_DRAWN), np.nan) for y in runs]
-    finite = [y[~np.isnan(y)] for y in runs if not np.isnan(y).all()]
-    if not finite:
-        return runs, np.inf
+    drawn = [losses.clip(-_LARGEST_DRAWN, _LARGEST_DRAWN) for losses in runs]
+    samples = []
+    for y, losses in zip(drawn, runs, strict=True):
+        y[np.isinf(losses)] = np.nan
+        if len(finite := _finite(y, y)):
+            samples.append(np.r_[finite[:: 1 + len(y) // 100_000], finite.min(), finite.max()])
+    if not samples:
+        return drawn, np.inf
     # A blow-up would squash the rest flat, so it runs off the top.
-    usual = max(*(abs(y[0]) for y in finite), min(np.quantile(abs(y), 0.75) for y in finite))
-    shown = np.concatenate(finite)
+    usual = max(*(abs(y[0]) for y in samples), min(np.quantile(abs(y[:-2]), 0.75) for y in samples))
+    shown = np.concatenate(samples)
     top = 3 * usual if shown.max() > 100 * usual > 0 else np.inf
     shown = shown[shown <= top]
     if shown.min() > 0 and shown.max() > 10 * np.median(shown):
@@ -160,7 +164,11 @@ def _scale(ax: Any, runs: list[np.ndarray], first_x: float) -> tuple[list[np.nda
         ax.update_datalim([(first_x, shown.min()), (first_x, top)])
         ax.autoscale_view(scalex=False)
         ax.set_autoscaley_on(False)
-    return [np.minimum(y, 10 * top) for y in runs], top
+    return [np.minimum(y, 10 * top, out=y) for y in drawn], top
+
+
+def _finite(values: np.ndarray, y: np.ndarray) -> np.ndarray:
+    return values[~np.isnan(y)] if np.isnan(y).any() else values
 
 
 def _curves(
@@ -171,13 +179,13 @@ def _curves(
     pause = np.full((2, 1), np.nan)
     stride = -(-len(y) // (_MOST_POINTS // 2)) if len(y) > _MOST_POINTS else 1
     block = len(y) // 100
-    for run in np.split(np.arange(len(y)), restarts):
-        run = run[~np.isnan(y[run])]
-        shown = run[_extremes(y[run], stride)]
-        curves += [np.stack([x[shown], y[shown]]), pause]
-        if block >= 5 and len(run) >= block:
-            rows = run[len(run) % block :].reshape(-1, block)
-            medians += [np.stack([x[rows].mean(axis=1), np.median(y[rows], axis=1)]), pause]
+    for all_x, all_y in zip(np.split(x, restarts), np.split(y, restarts), strict=True):
+        run_x, run_y = _finite(all_x, all_y), _finite(all_y, all_y)
+        shown = _extremes(run_y, stride)
+        curves += [np.stack([run_x[shown], run_y[shown]]), pause]
+        if block >= 5 and len(run_y) >= block:
+            xs, ys = (it[len(it) % block :].reshape(-1, block) for it in (run_x, run_y))
+            medians += [np.stack([xs.mean(axis=1), [*map(np.median, ys)]]), pause]
     return np.hstack(curves), np.hstack(medians), block * (len(medians) > 1)
 
 

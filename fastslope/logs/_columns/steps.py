@@ -46,7 +46,8 @@ def series(table: Table, column: str, notes: list[str]) -> Log:
         candidates = [name for name in unnamed if table.role(name) == "counter"]
     step, steps = _first_usable(table, candidates, rows, whole=True)
     epoch, epochs = _first_usable(table, meaning.epoch_names(names), rows, whole=False)
-    entries = _Entries(values.drop_nulls().to_numpy(), steps, epochs, _bad_gradients(table, rows))
+    losses = values.drop_nulls().to_numpy(writable=True)
+    entries = _Entries(losses, steps, epochs, _bad_gradients(table, rows))
     if meaning.BAR_COUNTER in names:
         drawn = table.numbers(meaning.BAR_COUNTER).filter(rows).to_numpy()
         entries.keep(_first_drawn(entries, drawn))
@@ -68,8 +69,8 @@ def series(table: Table, column: str, notes: list[str]) -> Log:
     if places is None or within_epochs or 0 < len(moves) >= 2 * np.count_nonzero(moves):
         counter, places = None, np.arange(1.0, len(entries.losses) + 1)
     return Log(
-        np.require(entries.losses, requirements=["C", "W"]),
-        np.require(places, requirements=["C", "W"]),
+        entries.losses,
+        places,
         tuple(restarts.tolist()),
         column,
         counter,
@@ -91,7 +92,7 @@ def _first_usable(
             raise
         if values.has_nulls() or values.is_nan().any() or not rows.all():
             values = values.fill_nan(None).forward_fill().filter(rows).backward_fill()
-        steps = values.to_numpy()
+        steps = values.to_numpy(writable=True)
         if np.isinf(steps).any():
             raise LogError(f"{quoted(name)} holds an infinite step")
         if whole and np.any(steps != np.floor(steps)):

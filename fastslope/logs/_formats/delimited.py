@@ -111,11 +111,10 @@ def _pieces(text: Text, skipped: int) -> Iterator[str]:
 
 def _compact(name: str, cells: pl.Series) -> pl.Series:
     """Numbers in place of their text, which is larger, where they can be read only one way."""
-    for dtype in (pl.Int64, pl.Float64)[not is_counter(name) :]:
-        values = cells.cast(dtype, strict=False)
-        if values.null_count() == cells.null_count():
-            may_be_grouped = is_counter(name) and values.dtype.is_float()
-            return cells if may_be_grouped and cells.str.contains(r"\.\d{3}$").any() else values
+    values = cells.cast(pl.Float64, strict=False)
+    may_be_grouped = is_counter(name) and cells.str.contains(r"\.\d{3}$").any()
+    if values.null_count() == cells.null_count() and not may_be_grouped:
+        return values
     # Appending to a log often writes its header again.
     return cells.set((cells.str.strip_chars(' "\ufeff') == name).fill_null(False), None)
 
