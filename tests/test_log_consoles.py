@@ -160,6 +160,16 @@ TRAINERS = {
         "I0411 17:00:31.7 437 solver.cpp:397]     Test net output #1: loss = 0.8 (* 1 = 0.8 loss)",
         True,
     ),
+    "Darknet": ("{s}: 0.9, {y} avg loss, 0.001000 rate, 3.9 seconds, 9049 images", "", "", True),
+    "printed twice": (
+        "INFO:tf:step {s}: loss = {y}\nI01 a.py:5] step {s}: loss = {y}",
+        "",
+        "",
+        True,
+    ),
+    "validation first": ("iter {s} Val Acc: 0.9, Loss: 0.3\niter {s} Loss: {y}", "", "", True),
+    "sections": ("Epoch {s}\nLoss: {y}\nValidation\nAccuracy: 0.4\nLoss: 0.3", "", "", True),
+    "names of files": ("Epoch {s}\n{file}.png loss: {y}", "", "", True),
     "Keras guide": ("Training loss (for one batch) at step {s}: {y}\nSeen: 64", "", "", True),
     "a sentence": ("After step {s} the loss is {y}.", "", "", True),
     "Estimator": (
@@ -205,6 +215,7 @@ def printed(line, before, after):
         values = {"i": i, "s": s, "y": y, "e": e + 1, "b": b + 1, "day": 1 + i // 40}
         values |= {"eta": "1 day, " * (i < 20) + "2:00:00", "rank": 3, "score": i * 37 % 64}
         values |= {"extra": " acc: 0.5" * (i % 4 == 0), "gap": "\n" * (i % 3 == 0)}
+        values["file"] = "".join(chr(97 + int(digit)) for digit in str(i))
         templates = [before] * (b == 0) + [line] + [after] * (b == BATCHES - 1)
         lines += [template.format(**values) + "\n" for template in templates if template]
     return "".join(lines)
@@ -309,6 +320,12 @@ def test_a_clock_and_a_counter_are_told_from_the_values(step):
     log = read(printed("17000000{i:02}123 {y} " + step, "", ""))
     assert log.losses.tolist() == LOSSES
     assert log.steps.tolist() == (STEPS if step != "0" else list(range(1, 61)))
+
+
+@pytest.mark.parametrize("line", ["step {s}: {y}", "{s} tensor({y}, grad_fn=<MseLossBackward0>)"])
+def test_a_step_and_a_value_with_no_name(line):
+    log = read(printed(line, "", ""))
+    assert (log.losses.tolist(), log.steps.tolist()) == (LOSSES, STEPS)
 
 
 def test_a_stray_loss_does_not_displace_the_series():

@@ -70,6 +70,8 @@ def _losses(owners: Owners, notes: list[str]) -> list[str]:
             found = [name for name in found if 3 * count(name) > 2 * most]
             found = [name for name in found if _has_steps(owners[name])] or found
         found = [name for name in found if "epoch" not in words(name)] or found
+        if all(owners[name].cells(name).equals(owners[found[0]].cells(found[0])) for name in found):
+            found = found[:1]  # as when two handlers print each line
         if len(found) > 1:
             if not meaning.add_up(found) or len(set(map(count, found))) > 1:
                 raise _ambiguous(found)

@@ -17,7 +17,7 @@ _NEUTRAL = {"step", "steps", "batch", "minibatch", "iter", "iteration", "epoch",
 _NEUTRAL |= {"is", "of", "was", "loss", "losses"}
 _TOTALS = {"total", "tot", "avg", "average", "mean", "running", "lm", "overall", "value"}
 _TOTALS |= {"all", "sum", "combined"}
-_SYNONYMS = {"trl", "tel", "nll", "cost", "objective", "xent", "crossentropy"}
+_SYNONYMS = {"trl", "tel", "nll", "cost", "objective", "xent"}
 _ERRORS = {"mse", "rmse", "mae", "l1", "l2"}  # losses only where nothing else qualifies them
 _ABOUT_A_LOSS = {"scale", "scaler", "scaling", "min", "max", "best", "std", "weight", "weights"}
 _ABOUT_A_LOSS |= {"coef", "time", "lambda"}
@@ -44,13 +44,14 @@ _LABELS = {
 _WORD = re.compile(r"\b[Ll][12]\b|[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+|[^\W\d_]+")
 _IGNORED = re.compile(r" \((from line )?\d+\)$|'s\b")
 _JOINED = re.compile(r"(?i)(train|val|valid|test|eval|total|avg)(?=loss)")
+_CROSS_ENTROPY = re.compile(r"(?i)cross[-_ ]?entropy")
 
 
 @functools.lru_cache(4096)
 def words(name: str) -> tuple[str, ...]:
     """The words of a name, less the run's name that W&B puts before " - "."""
     metric = _JOINED.sub(r"\1 ", _IGNORED.sub("", name).rsplit(" - ", 1)[-1])
-    return tuple(word.lower() for word in _WORD.findall(metric))
+    return tuple(word.lower() for word in _WORD.findall(_CROSS_ENTROPY.sub(" xent", metric)))
 
 
 def is_held_out(name: str) -> bool:

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,7 +20,9 @@ from fastslope.logs._log import LogError
 
 _HELD_OUT_HEADING = re.compile(r"(?i)\W*(valid\w*|eval\w*|test(ing)?)( results| metrics| set)?\W*")
 _BARE_LOSS = re.compile(r"(?i)\W*loss\b")
+_OTHER_SCORE = re.compile(r"(?i)\W*(?!loss|epoch|step|iter)\w+ ?[:=] *0\.0%?\s*")
 _ONE_WORD = re.compile(r'\s*"?([^\W\d][\w/]*)"?\s*')
+_MOST_KINDS, _MOST_LEADS = 200, 8
 _LIKE_A_ROW = re.compile(rf'\s*"?(?>{NUMBER})"?(?:[,;\t]|\s*$|\s+{NUMBER})')
 _ROW = "row"  # the lead of fields that are named by their places
 
@@ -39,6 +42,8 @@ def read(text: Text) -> list[Table]:
     """The tables, longest first. A name that an earlier one has is told apart by its line."""
     console = _Console(Shapes(text))
     kinds = sorted(console.kinds(), key=lambda kind: (-len(kind.lines), -len(kind.counters)))
+    with_loss = [kind for kind in kinds[_MOST_KINDS:] if _has_loss(kind.names)]
+    kinds = kinds[:_MOST_KINDS] + with_loss[:_MOST_KINDS]
     tables = []
     taken: set[str] = set()
     for kind in kinds:
@@ -57,9 +62,9 @@ class _Console:
         self._fields = _parsed(shapes.shapes)
         self._texts = list(shapes.shapes)
         # A bare loss under a line such as "Validation:" belongs to it, and so has another shape.
-        is_heading = self._lines_where(_HELD_OUT_HEADING.fullmatch)
-        is_bare = self._lines_where(_BARE_LOSS.match)
-        headed = np.flatnonzero(is_heading[:-1] & is_bare[1:]) + 1
+        marks = np.flatnonzero(~self._lines_where(_OTHER_SCORE.fullmatch))
+        is_heading = self._lines_where(_HELD_OUT_HEADING.fullmatch)[marks[:-1]]
+        headed = marks[1:][is_heading & self._lines_where(_BARE_LOSS.match)[marks[1:]]]
         originals, index = np.unique(self._of_line[headed], return_inverse=True)
         self._of_line[headed] = len(self._texts) + index
         self._texts += [self._texts[shape] for shape in originals]
@@ -68,8 +73,12 @@ class _Console:
 
     def kinds(self) -> list[_Kind]:
         """Lines with other fields join the most frequent kind if they carry on its count."""
-        index: dict[tuple[tuple[str, str], ...], int] = {}
-        of_shape = np.array([index.setdefault(_key(f), len(index)) for f in self._fields], np.int32)
+        keys = [tuple((field.name, field.lead) for field in found) for found in self._fields]
+        unled = {key: tuple((name, "") for name, _ in key) for key in keys}
+        variants = Counter(unled.values())  # many are of a word that is data, such as a file's name
+        keys = [unled[key] if variants[unled[key]] > _MOST_LEADS else key for key in keys]
+        index = {key: at for at, key in enumerate(dict.fromkeys(keys))}
+        of_shape = np.array([index[key] for key in keys], np.int32)
         of_line = of_shape[self._of_line]
         groups = np.split(np.argsort(of_line, kind="stable"), np.cumsum(np.bincount(of_line)))
         found = [
@@ -185,10 +194,6 @@ def _parsed(shapes: list[str]) -> list[list[Field]]:
 
 def _has_loss(names: list[str]) -> bool:
     return any(loss_rank(name) is not None for name in names)
-
-
-def _key(found: list[Field]) -> tuple[tuple[str, str], ...]:
-    return tuple((field.name, field.lead) for field in found)
 
 
 def _lenders(kind: _Kind, kinds: list[_Kind], is_first: bool) -> dict[str, _Kind]:

@@ -17,6 +17,7 @@ _TOKEN = re.compile(
     rf"(?:(?P<sign>['\")\]]? {{0,20}}[:=：][ \t]{{0,40}}|[ \t]{{1,20}}|(?=\[)){_VALUE})?"
 )
 _LATE_VALUE = re.compile(rf"(?:/\d+)? ?(?:[:=]|is) {{0,2}}{_VALUE}")  # loss at step 5: 0.3
+_EARLY_VALUE = re.compile(r"(?<= )(-?\d+\.\d+|-?nan) ((?:\w+ )?loss)(?:,|$)")  # 0.3 avg loss,
 _BOXED = re.compile(rf"\s*\|\s*([^\W\d][\w/ ]*?)\s*\|\s*({NUMBER})\s*\|\s*")
 _STATED_PHASE = re.compile(r"\b(?:phase|mode|split|stage)['\"]? ?[:=] ?['\"]?(\w+)")
 _RANK = re.compile(r"(?i)(?:(?<![a-z_])rank[ _:=]{0,2}|\[(?:default|gpu ?))(\d+)(?![\d.])")
@@ -31,6 +32,7 @@ _UNNAMED = re.compile(
 _NOT_NAMES = {"info", "debug", "warning", "and", "with", "the", "at", "done", "finished"}
 _NOT_THE_COUNTER = {"global", "total", "max", "per", "best", "num", "warmup", "last", "from", "to"}
 
+_TENSOR = re.compile(r"tensor\(([^,)]*)[^)]{0,99}\)")
 _CELL = re.compile(r"[^\s|│;]*[^\s|│;,]")
 _NUMERIC_CELL = re.compile(rf'"?({NUMBER}(?:(?<![a-zA-Z])\w*)?)"?')
 _DECIMAL_COMMA = re.compile(r"[-−]?\d+(,\d+([eE][-+]?\d+)?)?")
@@ -64,6 +66,10 @@ def fields(line: str, phase: str = "") -> list[Field]:
         line = _blanked(line, clock)
     stated = _STATED_PHASE.search(line)
     found += _named(line, stated[1] if stated else phase)
+    if not any(loss_rank(it.name) is not None for it in found) and (
+        early := _EARLY_VALUE.search(line)
+    ):
+        found.append(Field(early[2], *early.span(1)))
     found += _unnamed(line, found, is_bar)
     names = unique_names([field.name for field in found])
     return [field._replace(name=name) for field, name in zip(found, names, strict=True)]
@@ -88,7 +94,8 @@ def _named(line: str, phase: str) -> list[Field]:
             name = f"{phase} {name}"
         if not value:
             promised = name if loss_rank(word) is not None else promised
-            is_name = word.lower() not in _NOT_NAMES and line[token.start() - 1] != "="
+            is_name = word.lower() not in _NOT_NAMES and "." not in word
+            is_name &= line[token.start() - 1] != "="
             before, lead = [*before[-1:], word] if is_name else [], word
             continue
         is_whole = value.isdigit()
@@ -96,9 +103,10 @@ def _named(line: str, phase: str) -> list[Field]:
             is_whole and is_phase(word)  # the epoch, in "Train: 3 [50/73]"
         ):
             found.append(Field(name, *token.span("value"), lead))
-            if promised and is_counter(word) and (late := _LATE_VALUE.match(line, end)):
-                found.append(Field(promised, *late.span("value")))
-            if before and is_phase(before[-1]):
+            late = is_counter(word) and _LATE_VALUE.match(line, end)
+            if late and (promised or not line[late.end() :].strip()):
+                found.append(Field(promised or "value", *late.span("value")))
+            if before and is_phase(before[-1]) and loss_rank(word) is not None:
                 phase = ""  # "val loss: 1, lr: 2" qualifies one field, not the line
         elif is_phase(word) and line[end : end + 1] == " ":
             found.append(Field(meaning.OUTER_COUNTER, *token.span("value")))
@@ -145,6 +153,7 @@ def headers(line: str) -> list[list[str]]:
 
 def row(line: str, known_headers: dict[int, list[str]]) -> list[Field]:
     """The cells of a row of numbers, named by the header of its width or else by their places."""
+    line = _TENSOR.sub(lambda match: f"{' ' * 7}{match[1]}".ljust(len(match[0])), line)
     bar = re.search(r": +\d+%", line)
     cells = list(_CELL.finditer(line, 0, bar.start() if bar else _LONGEST_LINE))
     if len(cells) == 1 and not _DECIMAL_COMMA.fullmatch(cells[0][0].strip('"')):
