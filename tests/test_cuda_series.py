@@ -27,7 +27,7 @@ PROGRAMS = {
         rolling.quantiles_program(F64, BLOCK),
     ],
     "wavelet": lambda: [wavelet.wavelet_program(F32), wavelet.wavelet_program(F64, True)],
-    "correlation": lambda: [correlation_program()],
+    "correlation": lambda: [correlation_program(F32), correlation_program(F64, True)],
     "streams": lambda: [program("streams.cu", F32, WARP), program("streams.cu", F64, BLOCK)],
     "schedule": lambda: [schedule_program(WARP), schedule_program(BLOCK)],
 }
@@ -106,6 +106,15 @@ def test_a_ring_of_several_parts_at_each_turn(cuda, pushed):
     running.extend(cuda.put(y))
     found, expected = fields(running.trend(), cuda), fields(fs.fit(y[-window:]), cuda)
     np.testing.assert_allclose(found, expected, rtol=1e-9)
+
+
+@pytest.mark.parametrize("discard", [0, 0.3])
+def test_correlated_fits_of_several_parts(cuda, rng, discard):
+    ys = np.cumsum(rng.normal(size=(3, 4 * PART + 9)), axis=1)  # so that each jump counts
+    ys[0, : PART + 3] = ys[1, PART - 40 : 3 * PART + 7] = ys[2, ::3] = np.nan
+    found = fs.fit(cuda.put(ys), quantile_discard=discard, correlated=True)
+    expected = fs.fit(ys, quantile_discard=discard, correlated=True)
+    np.testing.assert_allclose(cuda.get(found.stderr), expected.stderr, rtol=1e-10)
 
 
 # Each run, each number of lanes, and both sides of each change in what is covered.

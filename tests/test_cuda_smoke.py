@@ -40,7 +40,7 @@ def long_fit(cuda):
 
 @case
 def correlated_fit(cuda):
-    y = hard("gaps", 300)
+    y = hard("gaps", PART + 300)
     found, expected = fs.fit(cuda.put(y), correlated=True), fs.fit(y, correlated=True)
     below = cuda.get(found.probability_slope_below(0))
     assert below == pytest.approx(expected.p_decreasing)

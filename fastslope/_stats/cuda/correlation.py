@@ -1,6 +1,6 @@
-"""Revises plain fits for correlated noise. Array operations gather the sums that this needs."""
+"""Revises plain fits for correlated noise."""
 
-import sys
+from typing import Any
 
 import numpy as np
 
@@ -9,7 +9,9 @@ from fastslope._core.devices import Array
 from fastslope._core.gpu import Gpu
 from fastslope._stats import correlation
 from fastslope._stats.correlation import Scatter
-from fastslope._stats.cuda.statistics import BLOCK, FLOAT64, Tables, for_each, program
+from fastslope._stats.cuda.statistics import PART, WARP, Tables, divide_up, for_each, program
+
+BLOCKS = int(correlation.block_count(np.inf))
 
 _FORMULAS = (
     (correlation.block_count, float),
@@ -18,30 +20,34 @@ _FORMULAS = (
 )
 
 
-def correlation_program() -> Program:
-    return program("correlation.cu", FLOAT64, BLOCK, _FORMULAS)
+def correlation_program(dtype: Any, uneven: bool = False) -> Program:
+    return program("correlation.cu", dtype, 128, _FORMULAS, UNEVEN=uneven, BLOCKS=BLOCKS)
 
 
-def revised(device: Gpu, series: Array, x: Array, cutoffs: Array, plain: Tables) -> Tables:
+def revised(
+    device: Gpu, series: Array, x: Array, cutoffs: Array, plain: Tables, pushed: Array = None
+) -> Tables:
     """`plain` are the fits to the values of `series` up to `cutoffs`, which may be None."""
     xp, (rows, size), (counts, fields) = device.xp, series.shape, plain
-    slope, sigma, centre, level = (fields[row][:, None] for row in (0, 2, 6, 7))
-    y, ceiling = series.astype(np.float64), sys.float_info.max
-    kept = xp.isfinite(y) & (y <= (ceiling if cutoffs is None else cutoffs[:, None]))
-    dx = xp.where(kept, (xp.arange(size) if x is None else x) - centre, 0.0)
-    r = xp.where(kept, (y - level - slope * dx) / sigma, 0.0)
-    order = xp.argsort(xp.arange(size) + size * ~kept, axis=1)  # the kept values close ranks
-    r, dx = xp.take_along_axis(r, order, 1), xp.take_along_axis(dx, order, 1)
-    jumps = xp.where(xp.arange(1, max(size, 1)) < counts[0][:, None], xp.diff(r), 0.0)
-    sums = (xp.cumsum(r, 1), xp.cumsum(dx, 1), (dx * dx).sum(1), (jumps * jumps).sum(1))
+    series, x = xp.ascontiguousarray(series), None if x is None else xp.ascontiguousarray(x)
+    code, parts = correlation_program(series.dtype, x is not None), max(divide_up(size, PART), 1)
+    x_step = 0 if x is None or len(x) == 1 else size
+    each_part = (rows * parts * WARP, series, x, x_step, rows, size, parts, cutoffs, pushed)
+    kept, totals = None, xp.empty((rows, parts, 2 * BLOCKS + 2), np.float64)
+    if parts > 1:
+        kept = xp.empty((rows, parts), np.int64)
+        for_each(code, device, "count_kept", *each_part, kept)
+        kept = xp.ascontiguousarray(xp.cumsum(kept, 1))
+    for_each(code, device, "sum_blocks", *each_part, kept, counts, fields, totals)
+    totals = xp.ascontiguousarray(totals.sum(1)) if parts > 1 else totals
     fields = xp.concatenate((fields, fields[:1]))
-    arguments = (*map(xp.ascontiguousarray, sums), rows, size, counts, fields)
-    for_each(correlation_program(), device, "revise_fits", rows, *arguments)
+    for_each(code, device, "revise_fits", rows, totals, rows, counts, fields)
     return counts, fields
 
 
 def student_negative(device: Gpu, slope: Array, stderr: Array, n: Array) -> Array:
     out = device.xp.empty(slope.shape, np.float64)
     inputs = map(device.xp.ascontiguousarray, (slope, stderr, n))
-    for_each(correlation_program(), device, "student_negative", out.size, *inputs, out.size, out)
+    code = correlation_program(out.dtype)
+    for_each(code, device, "student_negative", out.size, *inputs, out.size, out)
     return out
