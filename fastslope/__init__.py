@@ -6,6 +6,7 @@ from fastslope._control.events import Event
 from fastslope._control.scheduler import PlateauScheduler
 from fastslope._core.state import publish
 from fastslope._core.state_file import load, save
+from fastslope._fused.rows import SparseRows
 from fastslope._optim.averages.kinds import EMA, SWA, Polyak
 from fastslope._optim.flat import flatten
 from fastslope._optim.optimizer import Optimizer
@@ -44,6 +45,7 @@ __all__ = [
     "RMSProp",
     "RunningQuantile",
     "RunningTrend",
+    "SparseRows",
     "Trend",
     "count_steps_without_decrease",
     "count_steps_without_decrease_robust",

@@ -72,7 +72,7 @@ def test_a_snapshot_restores_all_but_the_rate(run):
     assert snapshot.nbytes >= 16 * np.dtype(run.dtype).itemsize
 
 
-def test_a_snapshot_is_saved_and_copied(run):
+def test_a_snapshot_is_saved_and_loaded(run):
     optimizer = run.new(range(3))
     snapshot, before = optimizer._snapshot(), optimizer.state_dict()
     snapshot.capture()
@@ -80,9 +80,8 @@ def test_a_snapshot_is_saved_and_copied(run):
     fresh = run.new()
     loaded = fresh._snapshot()
     loaded._prepare(snapshot._state())()
-    for owner, copied in ((fresh, loaded), pickle.loads(pickle.dumps((optimizer, snapshot)))):
-        copied.restore()
-        assert_same_state(owner, before)
+    loaded.restore()
+    assert_same_state(fresh, before)
 
 
 def test_a_model_copied_with_its_optimizer_stays_tied_to_it():

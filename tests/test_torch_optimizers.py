@@ -178,7 +178,7 @@ def test_state_that_does_not_fit_changes_nothing():
         (damaged, "exp_avg has shape"),
         (other.state_dict(), "another optimizer"),
         (ft.AdamW(groups(model)).state_dict(), "number of parameter groups"),
-        (torch.optim.AdamW(model.parameters(), maximize=True).state_dict(), "maximize"),
+        (torch.optim.AdamW(model.parameters(), differentiable=True).state_dict(), "differentiable"),
     ]:
         with pytest.raises(ValueError, match=cause):
             optimizer.load_state_dict(state)
@@ -212,13 +212,15 @@ def test_unusual_tensors_a_closure_and_a_rule_of_ones_own():
 
 def test_bad_arguments():
     model = network()
-    with pytest.raises(TypeError, match="no option 'fused'"):
-        ft.AdamW(model.parameters(), fused=True)
-    with pytest.raises(ValueError, match="lr"):
-        ft.AdamW(model.parameters(), -1)
-    with pytest.raises(ValueError, match="betas"):
-        ft.AdamW([{"params": model.parameters(), "betas": (1, 1)}])
-    table = torch.nn.Embedding(3, 2, sparse=True)
-    table(torch.tensor([0])).sum().backward()
-    with pytest.raises(TypeError, match=r"(?i)sparse"):
-        ft.SGD(table.parameters()).step()
+    for make, error, cause in [
+        (lambda p: ft.AdamW(p, momentum=0.9), TypeError, "no option 'momentum'"),
+        (lambda p: ft.AdamW(p, differentiable=True), ValueError, "no option 'differentiable'"),
+        (lambda p: ft.AdamW(p, -1), ValueError, "lr"),
+        (lambda p: ft.AdamW([{"params": p, "betas": (1, 1)}]), ValueError, "betas"),
+        (lambda p: ft.SGD(p, nesterov=True), ValueError, "nesterov"),
+        (lambda p: ft.RMSprop(p, alpha=0.5, rho=0.9), TypeError, "another name"),
+        (lambda p: ft.RMSprop(p, alpha=2), ValueError, "alpha"),
+        (lambda p: ft.SparseAdam(p, weight_decay=0.1), TypeError, "weight_decay"),
+    ]:
+        with pytest.raises(error, match=cause):
+            make(model.parameters())

@@ -6,6 +6,8 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from fastslope._compile.jit import inlined
+
 
 @intrinsic
 def multiply_add(typing: Any, a: Any, b: Any, c: Any) -> Any:
@@ -48,3 +50,25 @@ def interleave_loops_above(typing: Any) -> Any:
         return context.get_dummy_value()
 
     return types.void(), generate
+
+
+@intrinsic
+def _prefetch_line(typing: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        byte, word = ir.IntType(8).as_pointer(), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [byte, word, word, word])
+        function = builder.module.declare_intrinsic("llvm.prefetch.p0", fnty=kind)
+        to_write, into_every_cache, data = word(1), word(3), word(1)
+        builder.call(
+            function, [builder.inttoptr(arguments[0], byte), to_write, into_every_cache, data]
+        )
+        return context.get_dummy_value()
+
+    return types.void(types.int64), generate
+
+
+@inlined
+def prefetch(address: int, nbytes: int) -> None:
+    """Starts to fetch a range. After its first lines, the CPU follows a long one by itself."""
+    for line in range(address & -64, address + min(nbytes, 512), 64):
+        _prefetch_line(line)

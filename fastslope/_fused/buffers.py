@@ -36,34 +36,48 @@ class Buffer(Saveable):
     def twin(self) -> "Buffer":
         return Buffer(self.name, self.layout, self.dtypes, self.rows)
 
+    def laid_out(self, layout: Layout) -> "Buffer":
+        """These values, for the same arrays in another order of memory."""
+        if layout.slots == self.layout.slots:
+            return self
+        new = Buffer(self.name, layout, self.dtypes, self.rows)
+        for target, bits in zip(new.bits, self.bits, strict=True):
+            target[...] = bits
+        return new
+
     def _state(self) -> Any:
         return saved(self.device, self.bits, self.dtypes)
 
     def _prepare(self, state: Any) -> Commit:
-        return loading(self.name, self.device, self.bits, self.dtypes, state)
+        return loading(self.name, self.layout, self.bits, self.dtypes, state)
 
 
 class Counters(Saveable):
-    """A few whole numbers for each array. On the device, so that a captured step advances them."""
+    """A few numbers for each array. On the device, so that a captured step advances them."""
 
-    def __init__(self, name: str, layout: Layout, count: int) -> None:
-        self.name = name
-        self.layout, self.device, arrays = layout, layout.device, len(layout.slots)
-        self.memory = self.device.xp.zeros((arrays, count), np.float64)
-        self.addresses = [address_of(self.memory) + 8 * count * index for index in range(arrays)]
+    def __init__(self, name: str, layout: Layout, count: int, saved_as: Any = np.int64) -> None:
+        self.name, self.layout, self.device, self._saved_as = name, layout, layout.device, saved_as
+        self.memory = self.device.xp.zeros((len(layout.slots), count), np.float64)
+        self.addresses = row_addresses(self.memory)
 
     def twin(self) -> "Counters":
-        return Counters(self.name, self.layout, self.memory.shape[1])
+        return Counters(self.name, self.layout, self.memory.shape[1], self._saved_as)
+
+    def laid_out(self, layout: Layout) -> "Counters":
+        return self
+
+    def column(self, index: int) -> list[int]:
+        return [address + 8 * index for address in self.addresses]
 
     def first(self, index: int) -> float:
         return float(self.device.to_host(self.memory[0])[index])
 
     def _state(self) -> Any:
-        return self.device.to_host(self.memory).astype(np.int64)
+        return self.device.to_host(self.memory).astype(self._saved_as)
 
     def _prepare(self, state: Any) -> Commit:
-        counts = saved_array(self.name, state, self.memory.shape, np.int64)
-        if counts.min() < 0 or counts.max() > 2**52:
+        counts = saved_array(self.name, state, self.memory.shape, self._saved_as)
+        if not 0 <= counts.min() <= counts.max() <= 2**52:
             raise ValueError(f"state's {self.name} must be from 0 to 2**52")
 
         def commit() -> None:
@@ -74,6 +88,10 @@ class Counters(Saveable):
 
 
 Part = Buffer | Counters
+
+
+def row_addresses(array: Array) -> list[int]:
+    return (address_of(array) + array.strides[0] * np.arange(len(array))).tolist()
 
 
 def saved(device: Device, bits: Sequence[Array], dtypes: Sequence[str]) -> list[np.ndarray]:
@@ -90,13 +108,14 @@ def saved(device: Device, bits: Sequence[Array], dtypes: Sequence[str]) -> list[
 
 
 def loading(
-    name: str, device: Device, bits: Sequence[Array], dtypes: Sequence[str], arrays: Any
+    name: str, layout: Layout, bits: Sequence[Array], dtypes: Sequence[str], arrays: Any
 ) -> Commit:
     """Checks what `saved` returned, and gives the action that copies it back."""
     if len(arrays) != len(bits):
         raise ValueError(f"state's {name} has {len(arrays)} arrays, but {len(bits)} are needed")
-    for target, dtype, array in zip(bits, dtypes, arrays, strict=True):
-        saved_array(name, array, target.shape, working(dtype))
+    for index, (target, dtype, array) in enumerate(zip(bits, dtypes, arrays, strict=True)):
+        saved_array(layout.structure.label(name, index), array, target.shape, working(dtype))
+    device = layout.device
 
     def commit() -> None:
         with device.active():

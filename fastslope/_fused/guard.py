@@ -10,7 +10,7 @@ import numpy as np
 from fastslope._core.devices import Array
 from fastslope._core.interop import is_tensor
 from fastslope._fused import headers
-from fastslope._fused.layout import address_of
+from fastslope._fused.layout import address_of, is_masked_array
 
 Describe = Callable[[Any], tuple[int, Any]]
 
@@ -37,7 +37,7 @@ def describer(value: Any) -> Describe | None:
     if value is None:
         return _none
     if isinstance(value, np.ndarray):
-        return _numpy
+        return None if is_masked_array(value) else _numpy  # a mask can change unseen
     if is_tensor(value):
         return _tensor
     cupy = sys.modules.get("cupy")
@@ -63,7 +63,7 @@ class Guard:
         self._describers: list[Any] = [describer(item) for item in items]
         self._types = list(map(type, items))
         addresses, self._forms = self._read(items)
-        self._all_numpy = set(self._describers) <= {_numpy, _none}
+        self._all_numpy = set(self._describers) <= {_numpy, _none} and headers.are_as_expected()
         self._addresses = np.array(addresses, np.int64)
         self._addresses_at = address_of(self._addresses)
         pinned = self._addresses[:weights].copy()

@@ -4,7 +4,9 @@ Python takes a microsecond to fetch an array's address, shape, strides and flags
 as a whole step on a small array. The fields are those of `PyArrayObject`, fixed by NumPy's ABI.
 """
 
+import ctypes
 import functools
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,6 +25,33 @@ _WRITEABLE = 0x400
 
 # A record for each array. Its shape and strides follow these fields.
 _CELL, _NBYTES, _ITEMSIZE, _TYPE, _DESCRIPTOR, _NEEDED_FLAGS, _AXES, _FIELDS = range(8)
+
+
+@functools.cache
+def are_as_expected() -> bool:
+    """Whether tuples and arrays are laid out as `check` reads them."""
+
+    def words(address: int, count: int) -> list[int]:
+        return list((ctypes.c_int64 * count).from_address(address))
+
+    array = np.zeros((4, 3, 5))[1:, :, ::2]
+    held = (array, None)
+    if sys.implementation.name != "cpython" or ctypes.sizeof(ctypes.c_void_p) != 8:
+        return False
+    if np.ndarray.__basicsize__ < _HEAD + 8 * (_FLAGS + 1):
+        return False
+    kind, *fields = words(id(array) + _HEAD - 8, _FLAGS + 2)
+    axes, flags = (ctypes.c_int32.from_address(id(array) + _HEAD + 8 * n) for n in (_NDIM, _FLAGS))
+    return (
+        words(id(held) + _ITEMS, 2) == [id(array), id(None)]
+        and (kind, fields[_BASE], fields[_DTYPE])
+        == tuple(map(id, (np.ndarray, array.base, array.dtype)))
+        and (fields[_DATA], axes.value) == (array.ctypes.data, array.ndim)
+        and flags.value == array.flags.num
+        and flags.value & _WRITEABLE > 0
+        and words(fields[_SHAPE], 3) == list(array.shape)
+        and words(fields[_STRIDES], 3) == list(array.strides)
+    )
 
 
 def records(arrays: Sequence[Any], cells: Sequence[int], writes: Sequence[bool]) -> list[int]:

@@ -1,14 +1,17 @@
 """The structure, shapes and memory order of a set of weights."""
 
+import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastslope._core import interop
 from fastslope._core.devices import Array, Device
-from fastslope._core.state import State, require_same
+from fastslope._core.state import State
+from fastslope._fused import tensors
+from fastslope._fused.nest import Structure
 
 ITEMSIZE = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2}
 HALVES = ("float16", "bfloat16")
@@ -31,10 +34,20 @@ def as_bits(array: Array) -> Array:
     return array.view(f"u{array.itemsize}")
 
 
+def is_masked_array(value: Any) -> bool:
+    return type(value) is not np.ndarray and isinstance(value, np.ma.MaskedArray)
+
+
 def float_view(name: str, value: Any) -> tuple[Array, Device, str]:
     """A view of an array of floats, its device and the name of its dtype."""
-    if interop.is_tensor(value) and _outgrows_storage(value):
-        raise ValueError(f"{name} reaches past its storage, which has been resized or freed")
+    if interop.is_tensor(value):
+        if tensors.outgrows_storage(value):
+            raise ValueError(f"{name} reaches past its storage, which has been resized or freed")
+        if tensors.is_sharded(value):
+            raise TypeError(f"{name} is a DTensor: pass its to_local(), or use fastslope.torch")
+        value = tensors.alias(value)
+    elif is_masked_array(value) and np.ma.is_masked(value):
+        raise ValueError(f"{name} has masked values; say what they stand for, with filled()")
     found = interop.view(name, np.asarray(value) if isinstance(value, np.generic) else value)
     if found is None:
         raise TypeError(f"{name} must be an array, got {type(value).__name__}")
@@ -48,14 +61,6 @@ def float_view(name: str, value: Any) -> tuple[Array, Device, str]:
         device,
         _names[array.dtype],
     )
-
-
-def _outgrows_storage(tensor: Any) -> bool:
-    if str(tensor.layout) != "torch.strided" or not tensor.numel():
-        return False
-    reach = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-    needed = (tensor.storage_offset() + reach + 1) * tensor.element_size()
-    return bool(needed > tensor.untyped_storage().nbytes())
 
 
 def aligned_zeros(device: Device, nbytes: int) -> Array:
@@ -93,61 +98,6 @@ def slot_of(array: Array, dtype: str) -> Slot:
     return Slot(array.shape, dtype, order)
 
 
-class Structure(NamedTuple):
-    """How the caller holds its arrays: `kind` is "array", "list" or "dict".
-
-    A dict's `keys` are sorted, so that state does not depend on the order `given`.
-    """
-
-    kind: str
-    keys: tuple[Any, ...]
-    given: tuple[Any, ...] = ()
-
-    @classmethod
-    def of(cls, name: str, value: Any) -> tuple["Structure", tuple[Any, ...]]:
-        """The structure of `value`, and the arrays in it."""
-        if isinstance(value, Mapping):
-            kind, keys = "dict", tuple(sorted(value, key=str))
-            items = tuple(value[key] for key in keys)
-        elif isinstance(value, Iterable) and not hasattr(value, "shape"):
-            items = tuple(value)
-            kind, keys = "list", tuple(range(len(items)))
-        else:
-            kind, keys, items = "array", (0,), (value,)
-        if not items:
-            raise ValueError(f"{name} holds no arrays")
-        return cls(kind, keys, tuple(value) if kind == "dict" else ()), items
-
-    def label(self, name: str, index: int) -> str:
-        return name if self.kind == "array" else f"{name}[{self.keys[index]!r}]"
-
-    def items(self, name: str, value: Any) -> tuple[Any, ...]:
-        """The arrays of another value of this structure, in order."""
-        kind, keys, _ = self
-        if kind == "array":
-            return (value,)
-        if kind == "list":
-            if type(value) is not list:
-                given, value = self.of(name, value)
-                if given.kind != "list":
-                    raise TypeError(f"{name} must be a list of {len(keys)} arrays, as before")
-            items = tuple(value)
-            if len(items) != len(keys):
-                raise ValueError(f"{name} must have {len(keys)} arrays, got {len(items)}")
-            return items
-        if not isinstance(value, Mapping):
-            raise TypeError(f"{name} must be a dict of arrays, got {type(value).__name__}")
-        if len(value) != len(keys) or not all(map(value.__contains__, keys)):
-            odd = sorted(map(repr, set(keys).symmetric_difference(value)))
-            raise ValueError(f"{name} must have the weights' keys; it differs in {', '.join(odd)}")
-        return tuple(map(value.__getitem__, keys))
-
-    def pack(self, items: Sequence[Any]) -> Any:
-        if self.kind == "dict":
-            return dict.fromkeys(self.given) | dict(zip(self.keys, items, strict=True))
-        return items[0] if self.kind == "array" else list(items)
-
-
 class Layout(NamedTuple):
     structure: Structure
     slots: tuple[Slot, ...]
@@ -165,15 +115,39 @@ class Layout(NamedTuple):
         slots = tuple(slot_of(array, dtype) for array, _, dtype in found)
         return cls(structure, slots, found[0][1])
 
+    @property
+    def dtypes(self) -> list[str]:
+        return [slot.dtype for slot in self.slots]
+
     def described(self) -> State:
         """What saved state must agree with. Memory order and device are free to differ."""
-        kind, keys, _ = self.structure
         return {
-            "structure": kind,
-            "keys": [key if type(key) in (str, int) else str(key) for key in keys],
+            **self.structure.described(),
             "shapes": [list(slot.shape) for slot in self.slots],
-            "dtypes": [slot.dtype for slot in self.slots],
+            "dtypes": self.dtypes,
         }
 
-    def require(self, state: Mapping[str, Any]) -> None:
-        require_same(state, **self.described())
+    def require(self, state: Mapping[str, Any], whose: str = "state") -> None:
+        """Refuses the state of other weights, and names the first array that differs."""
+        ours = self.described()
+        if (state["structure"], state["keys"]) != (ours["structure"], ours["keys"]):
+            raise ValueError(f"{whose}'s structure differs: {self._oddity(state)}")
+        for key in ("shapes", "dtypes"):
+            for index, pair in enumerate(itertools.zip_longest(state[key], ours[key])):
+                if pair[0] != pair[1]:
+                    there, here = (tuple(item) if type(item) is list else item for item in pair)
+                    label = self.structure.label("weights", index)
+                    raise ValueError(
+                        f"{whose}'s {key} differ: {label} is {there} there, {here} here"
+                    )
+
+    def _oddity(self, state: Mapping[str, Any]) -> str:
+        theirs, ours = (
+            [nest.label("weights", index) for index in range(nest.size)]
+            for nest in map(Structure.from_described, (state, self.structure.described()))
+        )
+        if extra := set(theirs) - set(ours):
+            return f"it has {min(extra)}, which is not here"
+        if missing := set(ours) - set(theirs):
+            return f"it lacks {min(missing)}"
+        return "its arrays are in other containers"

@@ -1,8 +1,7 @@
 """Checks a call's arrays, and launches the plans that suit their dtypes."""
 
-import bisect
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,21 +13,32 @@ from fastslope._fused.headers import DIFFERENT, MOVED
 from fastslope._fused.layout import Layout, as_bits, working
 from fastslope._fused.plan import Plan
 from fastslope._fused.table import Operands, Table
-from fastslope._fused.weights import Weights, announce_writes, checked_view, first_overlap, span
+from fastslope._fused.tensors import announce_writes
+from fastslope._fused.weights import Weights, checked_view, first_overlap, span
 
-# From the dtypes of a weight and of its inputs, the plans to run one after the other.
+# From an array's variant and the dtypes of its inputs, the plans to run one after the other.
 Planner = Callable[..., Sequence[Plan]]
 
 _NO_SPANS = np.zeros((0, 2), np.int64)
 _KEPT_LAUNCHES = 8
 
 
+class Checked(NamedTuple):
+    """A call that has passed. It has `views` unless it is like the last one."""
+
+    given: tuple[Any, ...]
+    views: list[Any] | None = None
+    dtypes: tuple[str, ...] = ()
+
+
 class Runner:
     """One kind of call. `inputs` names its arguments, which it may also `write`.
 
-    With `weights`, they are the operand "weights", and an input may be None. If there are two
-    plans, the first leaves its sums in `totals`, and `between(source)` is called before the second.
-    The owner holds a lock around each call.
+    A call goes through `check`, `bind`, each of the `launches` and `finish`; `repeat` does all that
+    quickly for a call like the last. The owner holds a lock meanwhile.
+
+    `weights` are the operand "weights". An array's variant is by default its dtype. An `optional`
+    input may be None. `idle` arrays are only counted. Sums of squares go to `totals`.
     """
 
     def __init__(
@@ -40,93 +50,71 @@ class Runner:
         *,
         write: bool = False,
         weights: Weights | None = None,
+        variants: Sequence[Hashable] | None = None,
+        optional: bool = False,
+        idle: Collection[int] = (),
         totals: Array | None = None,
-        between: Callable[[Any], None] | None = None,
     ) -> None:
-        self._layout, self._operands, self._inputs = layout, operands, inputs
-        self._planner, self._write, self._weights = planner, write, weights
-        self._totals, self._between = totals, between
-        self._staged: dict[tuple[int, int], Array] = {}
-        self._attach()
-
-    def _attach(self) -> None:
-        weights, operands = self._weights, dict(self._operands)
-        self._watched, self._tensors, self._spans = (), [], _NO_SPANS
-        if weights is not None:
-            self._watched, self._tensors = weights.watched, weights.tensors
-            self._spans, operands["weights"] = weights.spans, weights.addresses
-        self._table = Table(self._layout, operands, self._inputs)
+        self._layout, self._inputs, self._planner, self._write = layout, inputs, planner, write
+        self._weights, self._optional, self._totals = weights, optional, totals
+        self._variants = variants or [slot.dtype for slot in layout.slots]
+        self._watched = () if weights is None else weights.watched
+        own = {} if weights is None else {"weights": weights.addresses}
+        self.table = Table(layout, {**operands, **own}, inputs, idle)
         self._guard: Callable[[tuple[Any, ...]], int] = _never
+        self._last_guard = self._guard
         self._by_view = False  # whether to expect inputs, such as JAX's, that the guard cannot read
+        self._staged: dict[tuple[int, int], Array] = {}
         self._by_dtypes: dict[tuple[str, ...], list[Any]] = {}
+        self._tensors: list[Any] = []
+        self._detours: list[tuple[Array, Array]] = []
 
-    def run(self, given: tuple[Any, ...], argument: float) -> None:
+    def repeat(self, given: tuple[Any, ...], argument: float) -> bool:
         """`given` has all arrays of the first input, then those of the next."""
         outcome = self._guard(self._watched + given)
+        if outcome and not self._passes(given, outcome):
+            return False
+        for launch in self._runs:
+            launch(argument, given[self._source])
+        if self._announces:
+            self._announce(given)
+        return True
+
+    def run(self, given: tuple[Any, ...], argument: float) -> None:
+        """A whole call, for weights that have not moved."""
+        if not self.repeat(given, argument):
+            checked, source = self.check(given), given[_first_given(given)]
+            with self._layout.device.active(source):
+                for launch in self.bind(checked):
+                    launch.run(argument, source)
+                self.finish(checked)
+
+    def _passes(self, given: tuple[Any, ...], outcome: int) -> bool:
         if outcome == DIFFERENT and self._by_view:
             views = tuple(item if describer(item) else self._view(item) for item in given)
             outcome = self._guard(self._watched + views)
         if outcome == DIFFERENT or (outcome == MOVED and self._exclusive):
-            self._check_and_run(given, argument)
-        else:
-            self._run(argument, given[self._source])
-        if self._tensors:
-            announce_writes(self._tensors)
-        if self._writes_tensors:
-            announce_writes(list(filter(is_tensor, given)))
+            self._guard = _never  # it has taken addresses that only a full check can vouch for
+            return False
+        return True
 
     def _view(self, item: Any) -> Any:
         found = interop.view(self._inputs[0], item)
         return item if found is None else found[0]
 
-    def _check_and_run(self, given: tuple[Any, ...], argument: float) -> None:
-        layout, weights, guard = self._layout, self._weights, self._guard
-        self._guard = _never  # until all is well
-        if weights is not None:
-            weights.refresh()
-            if weights.spans is not self._spans:
-                self._attach()
-                guard = _never
-        views, dtypes = self._checked(given)
-        if weights is not None and weights.tensors:  # one without a gradient is not written
-            pairs = zip(weights.given, given, strict=False)
-            self._tensors = [w for w, grad in pairs if grad is not None and is_tensor(w)]
-        self._source = next((i for i, item in enumerate(given) if item is not None), 0)
-        self._exclusive = self._write and len(given) > 1
-        self._writes_tensors = self._write and any(map(is_tensor, given))
-        source, items, detours = given[self._source], list(given), []
-        with layout.device.active(source):
-            launches = self._launches(dtypes)
-            for index, view in enumerate(views):
-                if view is not None and not layout.slots[index % len(layout.slots)].holds(view):
-                    items[index] = views[index] = self._stage(index, view)
-                    detours.append((view, views[index]))
-                elif describer(given[index]) is None:
-                    items[index] = view
-            watched = self._watched + tuple(items)
-            if guard(watched) == DIFFERENT:
-                arrays = [*(weights.views if weights else ()), *views]
-                self._table.input_addresses[...] = 0
-                guard = Guard(
-                    watched, arrays, self._table.input_cells(), self._spans, self._write
-                ).check
-                if guard(watched) == DIFFERENT:
-                    raise RuntimeError(f"{self._inputs[0]} was changed while it was being checked")
-            self._guard, self._run = guard, self._sequence(launches)
-            self._by_view = not self._write and not all(map(describer, given))
-            self._run(argument, source)
-            for view, staged in detours if self._write else ():
-                as_bits(view)[...] = as_bits(staged)
+    def like_the_last(self, given: tuple[Any, ...]) -> bool:
+        """If so, the weights have not moved either, and `Checked(given)` needs no `check`."""
+        return self._passes(given, self._guard(self._watched + given))
 
-    def _checked(self, given: tuple[Any, ...]) -> tuple[list[Any], tuple[str, ...]]:
+    def check(self, given: tuple[Any, ...]) -> Checked:
+        """Raises for unsuitable inputs, and changes nothing."""
         layout, count = self._layout, len(self._layout.slots)
         views: list[Any] = []
-        dtypes, spans, stops = [], [], self._spans[:, 1].tolist()
+        dtypes, spans, written = [], [], []
         for position, item in enumerate(given):
             name, index = self._inputs[position // count], position % count
             label, expected = layout.structure.label(name, index), layout.slots[index].dtype
-            may_skip = self._weights is not None and layout.structure.kind != "array"
-            if may_skip and item is None and given[index] is None:
+            if self._optional and item is None and given[index] is None:
                 views.append(None)
                 dtypes.append(expected)
                 continue
@@ -134,17 +122,65 @@ class Runner:
             if working(dtype) != working(expected):
                 raise TypeError(f"{label} is {dtype}, but the weights are {expected}")
             if view.size:
-                start, stop = span(view)
-                after = bisect.bisect_right(stops, start)
-                if after < len(stops) and self._spans[after, 0] < stop:
-                    raise ValueError(f"{label} overlaps the weights in memory")
+                spans.append((*span(view), label))
                 if self._write and layout.slots[index].holds(view):
-                    spans.append((start, stop, label))
+                    written.append(spans[-1])
             views.append(view)
             dtypes.append(dtype)
-        if (shared := first_overlap(spans)) is not None:
+        if self._weights is not None and spans:
+            for index in np.flatnonzero(self._weights.meet(np.array([s[:2] for s in spans]))):
+                raise ValueError(f"{spans[index][2]} overlaps the weights in memory")
+        if (shared := first_overlap(written)) is not None:
             raise ValueError(f"{shared[0]} and {shared[1]} overlap, so neither can be written")
-        return views, tuple(dtypes)
+        return Checked(given, views, tuple(dtypes))
+
+    def bind(self, checked: Checked) -> list[Any]:
+        """Points the launches at a call's arrays, and returns them. The device must be active."""
+        given, views, dtypes = checked
+        self._detours = []
+        if views is None:
+            return self._bound
+        slots, items, self._guard = self._layout.slots, list(given), _never
+        self._bound: list[Any] = self.launches(dtypes)
+        self._runs = [launch.run for launch in self._bound]
+        for index, view in enumerate(views):
+            if view is not None and not slots[index % len(slots)].holds(view):
+                items[index] = views[index] = self._stage(index, view)
+                self._detours += [(view, views[index])] if self._write else []
+            elif describer(given[index]) is None:
+                items[index] = view
+        self._source = _first_given(given)
+        self._exclusive = self._write and len(given) > 1
+        self._by_view = not self._write and not all(map(describer, given))
+        # A tensor without a gradient is not written.
+        pairs = zip(self._watched, given, strict=False)
+        self._tensors = [w for w, grad in pairs if grad is not None and is_tensor(w)]
+        self._announces = bool(self._tensors) or (self._write and any(map(is_tensor, given)))
+        self._guard = self._guard_for(self._watched + tuple(items), views)
+        return self._bound
+
+    def _guard_for(self, watched: tuple[Any, ...], views: list[Any]) -> Callable[..., int]:
+        if self._last_guard(watched) == DIFFERENT:
+            weights, self._last_guard = self._weights, _never
+            arrays = [*(weights.views if weights else ()), *views]
+            spans, cells = weights.spans if weights else _NO_SPANS, self.table.input_cells()
+            self.table.input_addresses[...] = 0
+            guard = Guard(watched, arrays, cells, spans, self._write).check
+            if guard(watched) == DIFFERENT:
+                raise RuntimeError(f"{self._inputs[0]} was changed while it was being checked")
+            self._last_guard = guard
+        return self._last_guard
+
+    def finish(self, checked: Checked) -> None:
+        while self._detours:
+            view, staged = self._detours.pop()
+            as_bits(view)[...] = as_bits(staged)
+        self._announce(checked.given)
+
+    def _announce(self, given: tuple[Any, ...]) -> None:
+        announce_writes(self._tensors)
+        if self._write:
+            announce_writes(list(filter(is_tensor, given)))
 
     def _stage(self, index: int, view: Array) -> Array:
         """A copy in the weights' memory order, in a buffer that later calls reuse."""
@@ -155,38 +191,32 @@ class Runner:
         self._staged[key][...] = as_bits(view)
         return self._staged[key].view(view.dtype)
 
-    def _launches(self, dtypes: tuple[str, ...]) -> list[Any]:
+    def launches(self, dtypes: tuple[str, ...]) -> list[Any]:
+        """For inputs of these dtypes. Arrays that have the same plans share their code."""
         if dtypes not in self._by_dtypes:
-            slots = self._layout.slots
-            groups: dict[tuple[str, ...], list[int]] = {}
-            for row, slot in enumerate(slots):
-                groups.setdefault((slot.dtype, *dtypes[row :: len(slots)]), []).append(row)
-            stages = zip(*(self._planner(*group) for group in groups), strict=True)
+            planned: dict[tuple[Any, ...], tuple[Plan, ...]] = {}
+            rows: dict[tuple[Plan, ...], list[int]] = {}
+            for row, variant in enumerate(self._variants):
+                key = (variant, *dtypes[row :: len(self._variants)])
+                if key not in planned:
+                    planned[key] = tuple(self._planner(*key))
+                rows.setdefault(planned[key], []).append(row)
             launch = self._layout.device.backend("_fused.update").Launch
             if len(self._by_dtypes) == _KEPT_LAUNCHES:
                 self._by_dtypes.popitem()
             self._by_dtypes[dtypes] = [
                 launch(
-                    self._table,
-                    list(zip(plans, groups.values(), strict=True)),
+                    self.table,
+                    list(zip(plans, rows.values(), strict=True)),
                     self._totals if plans[0].sums else None,
                 )
-                for plans in stages
+                for plans in zip(*rows, strict=True)
             ]
         return self._by_dtypes[dtypes]
 
-    def _sequence(self, launches: list[Any]) -> Callable[[float, Any], None]:
-        if len(launches) == 1:
-            return launches[0].run
-        first, second, between = launches[0].run, launches[1].run, self._between
 
-        def run(argument: float, source: Any) -> None:
-            first(argument, source)
-            if between is not None:
-                between(source)
-            second(argument, source)
-
-        return run
+def _first_given(given: tuple[Any, ...]) -> int:
+    return next((index for index, item in enumerate(given) if item is not None), 0)
 
 
 def _never(items: tuple[Any, ...]) -> int:

@@ -1,6 +1,6 @@
 """The addresses that a kernel works on: a row for each array, a column for each operand."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -11,11 +11,16 @@ Operands = Mapping[str, Sequence[int] | int]
 
 
 class Table:
-    """The last columns are the `inputs`, which the caller passes anew each time."""
+    """The last columns are the `inputs`, which the caller passes anew each time.
 
-    def __init__(self, layout: Layout, operands: Operands, inputs: Sequence[str]) -> None:
+    An `idle` array has no elements here, so a kernel only advances its counts.
+    """
+
+    def __init__(
+        self, layout: Layout, operands: Operands, inputs: Sequence[str], idle: Collection[int] = ()
+    ) -> None:
         self.device, self.inputs = layout.device, inputs
-        self.sizes = [slot.size for slot in layout.slots]
+        self.sizes = [0 if row in idle else slot.size for row, slot in enumerate(layout.slots)]
         fixed = {"size": self.sizes, "index": range(len(self.sizes)), **operands}
         self.columns = [*fixed, *inputs]
         self.rows = np.zeros((len(self.sizes), len(self.columns)), np.int64)

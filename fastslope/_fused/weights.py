@@ -1,8 +1,7 @@
 """The caller's weights, which are updated in place wherever their owner has put them."""
 
 import itertools
-import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,21 +9,21 @@ import numpy as np
 from fastslope._core.devices import Array
 from fastslope._core.interop import is_tensor
 from fastslope._fused.guard import describer
-from fastslope._fused.layout import Layout, Structure, address_of, as_bits, float_view
-
-# By `place`: the true values of weights that hold an average for now.
-set_aside: dict[tuple[Any, ...], Array] = {}
-
-
-def place(array: Array) -> tuple[Any, ...]:
-    return address_of(array), array.shape, array.strides
+from fastslope._fused.layout import Layout, address_of, as_bits, float_view, slot_of
+from fastslope._fused.nest import Structure
 
 
 def checked_view(
     layout: Layout, name: str, index: int, value: Any, writes: bool
 ) -> tuple[Array, str]:
     """A view of what is given for the `index`th slot, and its dtype."""
-    label, shape = layout.structure.label(name, index), layout.slots[index].shape
+    label = layout.structure.label(name, index)
+    return view_of_shape(layout, label, layout.slots[index].shape, value, writes)
+
+
+def view_of_shape(
+    layout: Layout, label: str, shape: tuple[int, ...], value: Any, writes: bool
+) -> tuple[Array, str]:
     array, device, dtype = float_view(label, value)
     if device is not layout.device:
         raise ValueError(f"{label} is on {device}, but must be on {layout.device}")
@@ -51,68 +50,61 @@ def span(array: Array) -> tuple[int, int]:
     return start, start + sum(map(abs, reaches)) + array.itemsize
 
 
+def spans_of(arrays: Iterable[Array]) -> np.ndarray:
+    """Sorted, a row for each array that is not empty."""
+    return np.array(sorted(span(array) for array in arrays if array.size), np.int64).reshape(-1, 2)
+
+
 def first_overlap(spans: Sequence[tuple[int, int, str]]) -> tuple[str, str] | None:
     """The labels of two spans that share memory."""
     pairs = itertools.pairwise(sorted(spans))
     return next(((a[2], b[2]) for a, b in pairs if a[1] > b[0]), None)
 
 
-def announce_writes(tensors: Sequence[Any]) -> None:
-    """Tells autograd, which would otherwise use overwritten values without a word."""
-    if tensors:
-        sys.modules["torch"].autograd.graph.increment_version(tensors)
-
-
 class Weights:
-    def __init__(self, weights: Any) -> None:
-        structure, self.given = Structure.of("weights", weights)
-        self.layout = Layout.of("weights", structure, self.given)
-        self.tensors = [item for item in self.given if is_tensor(item)]
-        self._attach()
+    """Where the caller's arrays are now. No address here is good once they have `moved`."""
 
-    def _attach(self) -> None:
-        layout, views = self.layout, []
-        for index, (slot, item) in enumerate(zip(layout.slots, self.given, strict=True)):
-            label = layout.structure.label("weights", index)
-            array, dtype = checked_view(layout, "weights", index, item, writes=True)
+    def __init__(
+        self, structure: Structure, given: tuple[Any, ...], layout: Layout | None = None
+    ) -> None:
+        """With a `layout`, only the arrays' order in memory may differ from it."""
+        layout = layout or Layout.of("weights", structure, given)
+        self.given, self.views, slots, spans = given, [], [], []
+        for index, (slot, item) in enumerate(zip(layout.slots, given, strict=True)):
+            label = structure.label("weights", index)
+            array, dtype = view_of_shape(layout, label, slot.shape, item, writes=True)
             if dtype != slot.dtype:
                 raise TypeError(f"{label} has changed from {slot.dtype} to {dtype}")
-            if not slot.holds(array):
+            if not (slot.holds(array) or (slot := slot_of(array, dtype)).holds(array)):
                 raise ValueError(
                     f"{label} must be contiguous and aligned, with its axes in any one order, "
                     f"but has strides {array.strides}; make a copy and train that"
                 )
-            views.append(array)
-        labelled = [
-            (*span(array), layout.structure.label("weights", index))
-            for index, array in enumerate(views)
-            if array.size
-        ]
-        if (shared := first_overlap(labelled)) is not None:
+            self.views.append(array)
+            slots.append(slot)
+            spans += [(*span(array), label)] if array.size else []
+        if (shared := first_overlap(spans)) is not None:
             raise ValueError(f"{shared[0]} and {shared[1]} overlap; pass tied weights only once")
-        self.views, self._bits = views, list(map(as_bits, views))
-        self.addresses = list(map(address_of, views))
-        self.spans = np.array(sorted(item[:2] for item in labelled), np.int64).reshape(-1, 2)
-        self.watched = tuple(
-            item if describer(item) else view for item, view in zip(self.given, views, strict=True)
-        )
+        reordered = tuple(slots) != layout.slots
+        self.layout = layout._replace(slots=tuple(slots)) if reordered else layout
+        self.bits, self.spans = list(map(as_bits, self.views)), spans_of(self.views)
+        self.addresses = list(map(address_of, self.views))
+        self.tensors = list(filter(is_tensor, given))
+        pairs = zip(given, self.views, strict=True)
+        self.watched = tuple(item if describer(item) else view for item, view in pairs)
         self._seen = self._described()
-
-    @property
-    def bits(self) -> list[Array]:
-        """Where the weights' own values are, even while an average is swapped into them."""
-        return (
-            [set_aside.get(place(bits), bits) for bits in self._bits] if set_aside else self._bits
-        )
-
-    @property
-    def swapped(self) -> bool:
-        return any(place(bits) in set_aside for bits in self._bits)
 
     def _described(self) -> list[Any]:
         return [describer(item)(item) for item in self.watched]  # type: ignore[misc]
 
-    def refresh(self) -> None:
-        """Follows weights that have moved, and refuses any that have changed form."""
-        if self._described() != self._seen:
-            self._attach()
+    def moved(self) -> bool:
+        return self._described() != self._seen
+
+    def followed(self) -> "Weights":
+        """The same arrays where they are now. One that has changed shape or dtype is refused."""
+        return Weights(self.layout.structure, self.given, self.layout) if self.moved() else self
+
+    def meet(self, spans: np.ndarray) -> np.ndarray:
+        """For each row of start and stop, whether it shares memory with the weights."""
+        starts, stops = self.spans.T
+        return stops.searchsorted(spans[:, 0], "right") < starts.searchsorted(spans[:, 1])

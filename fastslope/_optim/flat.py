@@ -3,11 +3,12 @@
 from typing import Any
 
 from fastslope._core.devices import Array
-from fastslope._fused.layout import Layout, Structure, aligned_zeros, as_bits, float_view
+from fastslope._fused.layout import Layout, aligned_zeros, as_bits, float_view
+from fastslope._fused.nest import Structure
 
 
 def flatten(arrays: Any) -> tuple[Array, Any]:
-    """Copies a list or dict of arrays into one aligned buffer, end to end in C order.
+    """Copies a nest of arrays into one aligned buffer, end to end in C order.
 
     Returns the buffer, and views of it in the old shapes, held as `arrays` were.
 
@@ -17,9 +18,7 @@ def flatten(arrays: Any) -> tuple[Array, Any]:
     >>> flat
     array([1., 1., 1., 1., 5.])
     """
-    structure, items = Structure.of("arrays", arrays)
-    if structure.kind == "dict":
-        structure, items = structure._replace(keys=structure.given), tuple(arrays.values())
+    structure, items = Structure.of("arrays", arrays, order=list)
     _, slots, device = Layout.of("arrays", structure, items)
     for index, slot in enumerate(slots):
         if slot.dtype != slots[0].dtype:

@@ -5,24 +5,22 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
-from fastslope._compile.trace import Symbol
-from fastslope._core import checks, interop
-from fastslope._fused.layout import working
-from fastslope._fused.operands import ARGUMENT, Cell, Element
-from fastslope._fused.plan import Plan
-from fastslope._fused.runner import Runner
-from fastslope._optim import pipeline
+from fastslope._core import checks, interop, swaps
+from fastslope._optim import norm, pipeline
 from fastslope._optim.averages.base import Average
-from fastslope._optim.optimizer_state import OptimizerState
-from fastslope._optim.shards import reduce_squares
-from fastslope._optim.signature import GRAD_SCALE, Rule
+from fastslope._optim.averages.swap import REFUSAL
+from fastslope._optim.groups import Patterns
+from fastslope._optim.optimizer_state import STEPS, OptimizerState
+from fastslope._optim.recipe import SCALE_ON_DEVICE
+from fastslope._optim.signature import Rule
 from fastslope._optim.snapshot import Snapshot
+from fastslope._optim.stepper import take_step
 
 _ONE = 1.0
 
 
 class Optimizer(OptimizerState):
-    """Updates `weights` in place: an array, or a list or dict of arrays.
+    """Updates `weights` in place: an array, or any nest of dicts, lists and tuples of arrays.
 
     Every optimizer takes these options, besides its rule's own:
 
@@ -30,6 +28,8 @@ class Optimizer(OptimizerState):
       `decoupled`, multiplies the weights by `1 - lr * weight_decay`.
     - `clip_norm`: scales the gradient down to this norm, taken over all arrays.
     - `skip_nonfinite`: skips a step whose gradient holds NaN or an infinity.
+    - `groups`: options, and an `lr_scale`, for the arrays whose paths match, as in
+      `{"*/bias": {"weight_decay": 0}}`.
     - `average`: an `EMA`, `Polyak` or `SWA` to update in the same pass.
     - `state_dtype="bfloat16"`: halves the memory of the moments.
     - `seed`: of the stochastic rounding to half precision.
@@ -50,13 +50,12 @@ class Optimizer(OptimizerState):
     """
 
     rule: ClassVar[Callable[..., Any]]
-    decoupled: ClassVar[bool] = False
     # Defaults that replace those of the rule or of the shared options.
     defaults: ClassVar[Mapping[str, Any]] = {}
     # An option's range, as (low, high) or with open ends, as in (0, 1, "[)").
     limits: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
 
-    _inputs: ClassVar[tuple[str, ...]] = ("grad",)
+    __slots__ = ()
 
     def __init_subclass__(cls) -> None:
         if not hasattr(cls, "rule"):
@@ -70,7 +69,11 @@ class Optimizer(OptimizerState):
 
     def __repr__(self) -> str:
         changed = {n: v for n, v in self._options.items() if v != self._rule.defaults[n]}
-        extras = {"average": self._average, "state_dtype": self._state_dtype}
+        extras = {
+            "groups": self._patterns or None,
+            "average": self._average,
+            "state_dtype": self._state_dtype,
+        }
         shown = {"lr": self.lr, **changed, **{n: v for n, v in extras.items() if v is not None}}
         return f"{type(self).__name__}({', '.join(f'{n}={v!r}' for n, v in shown.items())})"
 
@@ -78,32 +81,47 @@ class Optimizer(OptimizerState):
         """Takes one step. The result is false if `skip_nonfinite` skipped it.
 
         The gradient is multiplied by `grad_scale` before anything else. `zero_grad` leaves it
-        zeroed, after a skipped step too. In a list or dict, None leaves that array alone.
+        zeroed, after a skipped step too. An array's gradient may be `SparseRows`, and in a nest
+        None, which leaves the array alone.
         """
         given = (grad,) if self._single else self._structure.items("grad", grad)
         return self._step(given, grad_scale, zero_grad)
 
     def _step(self, given: tuple[Any, ...], scale: Any, zero_grad: bool) -> Any:
-        kind: Any = zero_grad is not False and checks.flag("zero_grad", zero_grad)
+        kind: int = zero_grad is not False and checks.flag("zero_grad", zero_grad)
         with self._lock:
             if scale is not _ONE:
                 if type(scale) is not float and interop.on_gpu(scale):
-                    scale, kind = self._keep_on_device(scale), (kind,)
+                    scale, kind = self._keep_on_device(scale), kind | SCALE_ON_DEVICE
                 scale = checks.real("grad_scale", scale)
-            if self._average is not None and self._average._swapped:
-                raise RuntimeError("cannot step while the average is swapped into the weights")
-            (self._runners.get(kind) or self._runner(kind)).run(given, scale)
+            if swaps.active:
+                self._refuse_if_swapped()
+            if self._rate.polled:
+                self._rate.poll()
+            runner = self._quick.get(kind)
+            if runner is None or not runner.repeat(given, scale):
+                self._check_and_step(given, scale, kind)
             return self._as_result(self._applied) if self._may_skip else True
+
+    def _refuse_if_swapped(self) -> None:
+        if self._swaps() or (self._average is not None and self._average._is_swapped()):
+            raise RuntimeError(REFUSAL)
+
+    def _check_and_step(self, given: tuple[Any, ...], scale: float, kind: int) -> None:
+        while (call := self._stepper.check(given, kind)) is None:
+            self._follow_weights()
+        shared = self._all_reduce
+        take_step([call], scale, None if shared is None else functools.partial(norm.add_up, shared))
 
     @property
     def lr(self) -> float:
-        """The rate. Set it to a number, or to a one-element float64 array to read at each step."""
+        """The rate. Set it to a number, or to a one-element array to read at each step."""
         return self._rate.get()
 
     @lr.setter
     def lr(self, value: Any) -> None:
         with self._lock:
-            self._rate.set(value, self._source)
+            self._rate.set(value)
 
     @property
     def weights(self) -> Any:
@@ -121,18 +139,17 @@ class Optimizer(OptimizerState):
     @property
     def steps(self) -> int:
         """How many steps have been taken, without the skipped ones."""
-        return int(self._counters.first(pipeline.STEPS))
+        return int(self._counters.first(STEPS))
 
     @property
     def skipped_steps(self) -> int:
         """How many steps this object has skipped. Like `grad_norm`, it is no part of the state."""
-        return int(self._reports.first(pipeline.SKIPPED_STEPS))
+        return int(self._stepper.report(pipeline.SKIPPED_STEPS))
 
     @property
     def grad_norm(self) -> float | None:
         """The last gradient's norm, scaled but not clipped; None if no option measures it."""
-        measured = self._may_skip or self._options["clip_norm"] is not None
-        return self._reports.first(pipeline.GRAD_NORM) if measured else None
+        return self._stepper.report(pipeline.GRAD_NORM) if self._stepper.measures else None
 
     @property
     def options(self) -> dict[str, Any]:
@@ -140,58 +157,26 @@ class Optimizer(OptimizerState):
         return dict(self._options)
 
     def configure(self, **options: Any) -> None:
-        """Changes options between steps."""
+        """Changes options between steps, for the arrays whose group does not set them."""
         with self._lock:
-            self._adopt(self._rule.checked({**self._options, **options}))
+            self._configure(self._rule.checked({**self._options, **options}), self._patterns)
 
-    def _runner(self, kind: Any) -> Runner:
-        """`kind` is `zero_grad`, in a tuple if the gradient's scale is on the device."""
-        on_device = type(kind) is tuple
-        zero_grad, scale = (
-            (kind[0], Cell("settings", GRAD_SCALE)) if on_device else (kind, ARGUMENT)
-        )
-        # Closing over `self` would make a cycle, and keep the moments alive until a collection.
-        rule, options, state_dtype = self._rule, self._options, self._state_dtype
-        names, gradient, decoupled = self._inputs, self._gradient, self.decoupled
-        average, may_be_absent = self._average, not self._single
+    @property
+    def groups(self) -> Patterns:
+        """A copy of the groups' options. Set it anew to change them."""
+        return {pattern: dict(options) for pattern, options in self._patterns.items()}
 
-        def planner(dtype: str, *input_dtypes: str) -> list[Plan]:
-            inputs = list(map(Element, names, input_dtypes))
-            step = pipeline.Step(
-                functools.partial(rule.apply, options, state_dtype or working(dtype)),
-                inputs,
-                gradient(dtype, scale, *inputs),
-                rule.symbols(options),
-                decoupled,
-                may_be_absent,
-                zero_grad,
-                None if average is None else functools.partial(average._averaging, dtype),
-            )
-            return pipeline.plans(step, dtype)
-
-        reduce = functools.partial(reduce_squares, self._all_reduce, self._device, self._squares)
-        self._runners[kind] = Runner(
-            self._weights.layout,
-            self._operands(),
-            names,
-            planner,
-            write=zero_grad,
-            weights=self._weights,
-            totals=self._squares,
-            between=None if self._all_reduce is None else reduce,
-        )
-        return self._runners[kind]
-
-    @staticmethod
-    def _gradient(dtype: str, scale: Symbol, *inputs: Element) -> Any:
-        return inputs[0] * scale
+    @groups.setter
+    def groups(self, groups: Mapping[str, Mapping[str, Any]] | None) -> None:
+        with self._lock:
+            self._configure(self._options, self._checked_patterns(groups))
 
     def _keep_on_device(self, scale: Any) -> float:
         array, device = interop.view("grad_scale", scale)  # type: ignore[misc]
         if device is not self._device or array.size != 1 or array.dtype.kind != "f":
             raise ValueError(f"grad_scale must be a number, or one float on {self._device}")
         with device.active(scale):
-            self._settings[GRAD_SCALE : GRAD_SCALE + 1] = array.reshape(1)
+            self._device_scale[...] = array.reshape(1)
         return _ONE
 
     def _snapshot(self) -> Snapshot:

@@ -2,29 +2,45 @@
 
 import copy
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
-from fastslope._core import checks
-from fastslope._core.atomic import give_lock
+from fastslope._core import checks, swaps
+from fastslope._core.atomic import give_lock, uninterrupted
 from fastslope._core.distributed import check_all_reduce
-from fastslope._core.state import Commit, State, Stateful, require_same, together
+from fastslope._core.state import Commit, Field, State, Stateful, part, same, together
 from fastslope._fused.buffers import Buffer, Counters, Part, loading, saved
 from fastslope._fused.layout import address_of, working
-from fastslope._fused.runner import Runner
-from fastslope._fused.weights import Weights, announce_writes
+from fastslope._fused.nest import Structure
+from fastslope._fused.tensors import announce_writes
+from fastslope._fused.weights import Weights
 from fastslope._optim import pipeline
-from fastslope._optim.averages.base import Average
+from fastslope._optim.averages.base import Average, check_average
+from fastslope._optim.groups import Group, Patterns, checked_patterns, matched, overridden
 from fastslope._optim.rate import Rate
-from fastslope._optim.signature import FIRST_OPTION, Rule
+from fastslope._optim.recipe import Recipe, scaled
+from fastslope._optim.signature import Rule
+from fastslope._optim.stepper import Stepper
+
+STEPS, UPDATES, COUNTERS = range(3)  # for each array; one without a gradient misses an update
 
 
 class OptimizerState(Stateful):
+    decoupled: ClassVar[bool] = False
+
     _rule: ClassVar[Rule]
+    _inputs: ClassVar[tuple[str, ...]] = ("grad",)
+    _gradient: ClassVar[Any] = staticmethod(scaled)
     _needs_anchor: ClassVar[bool] = False
+    # Besides these, the state has the weights, the average, and options with their moments.
+    _saved: ClassVar[Mapping[str, Field]] = {
+        "state_dtype": same("_state_dtype"),
+        "lr": part("_rate"),
+        "counts": part("_counters"),
+    }
     _lock: Any
     __slots__ = (
-        "_accumulator",
         "_all_reduce",
         "_applied",
         "_as_result",
@@ -32,21 +48,22 @@ class OptimizerState(Stateful):
         "_buffers",
         "_counters",
         "_device",
+        "_device_scale",
         "_early_snapshots",
-        "_forms",
         "_in_use",
         "_lock",
+        "_matches",
         "_may_skip",
         "_options",
+        "_patterns",
+        "_quick",
         "_rate",
         "_ready",
-        "_reports",
-        "_runners",
-        "_settings",
+        "_recipe",
         "_single",
         "_source",
-        "_squares",
         "_state_dtype",
+        "_stepper",
         "_structure",
         "_weights",
     )
@@ -56,6 +73,7 @@ class OptimizerState(Stateful):
         weights: Any,
         lr: Any = None,
         *,
+        groups: Mapping[str, Mapping[str, Any]] | None = None,
         average: Average | None = None,
         state_dtype: Any = None,
         all_reduce: Callable[[float], float] | None = None,
@@ -63,35 +81,33 @@ class OptimizerState(Stateful):
     ) -> None:
         if not hasattr(self, "_rule"):
             raise TypeError("an optimizer needs a rule: use SGD, Adam, or a subclass with `rule`")
-        if average is not None and not isinstance(average, Average):
-            raise TypeError(f"average must be an EMA, Polyak or SWA, got {average!r}")
-        if average is not None and average._fused:
-            raise ValueError("average already belongs to another optimizer")
+        check_average(average)
         check_all_reduce(all_reduce)
         options = self._rule.checked(options)
         self._ready = not self._needs_anchor  # to step
-        self._weights = Weights(weights)
+        self._weights = Weights(*Structure.of("weights", weights))
         layout, self._source = self._weights.layout, self._weights.given[0]
         self._structure, _, self._device = layout
         self._single = self._structure.kind == "array"
         self._state_dtype = self._checked_state_dtype(state_dtype)
         self._average, self._all_reduce = average, all_reduce
+        self._recipe = Recipe(self._rule, average, self._inputs, self._gradient)
         self._early_snapshots: weakref.WeakSet[Any] = weakref.WeakSet()  # from before `_ready`
         give_lock(self, None if average is None else average._lock)
-        # Nothing in these is ever dropped: a captured CUDA graph may still point at it.
-        self._buffers: dict[str, Buffer] = {}
-        self._forms: dict[Any, tuple[list[str], dict[Any, Runner]]] = {}
         with self._device.active(self._source):
-            self._settings = self._device.xp.zeros(FIRST_OPTION + len(self._rule.settings(options)))
-            self._squares = self._device.xp.zeros(2)
-            self._counters = Counters("counts", layout, pipeline.COUNTERS)
-            self._reports = Counters("reports", layout, pipeline.REPORTS)
-        self._applied = self._reports.memory[0, pipeline.APPLIED, ...]
+            self._counters = Counters("counts", layout, COUNTERS)
+            self._device_scale = self._device.xp.zeros(1)
         self._as_result = self._device.backend("_fused.update").as_result
-        self._rate = Rate(self._device, self._settings)
-        self._rate.set(self._rule.default_lr if lr is None else lr, self._source)
-        self._adopt(options)
-        self._accumulator = None if average is None else average._fuse(layout)
+        self._rate = Rate(self._device, self._source)
+        self._rate.set(self._rule.default_lr if lr is None else lr)
+        self._buffers: dict[str, Buffer] = {}  # only grows: a captured CUDA graph may point here
+        self._stepper: Any = None
+        self._patterns: Patterns = {}
+        self._matches: list[tuple[str, ...]] = [()] * len(layout.slots)
+        _, adopt = self._prepare_options(options, self._checked_patterns(groups))
+        if average is not None:
+            average._fuse(self._weights)
+        adopt()
 
     def _checked_state_dtype(self, dtype: Any) -> str | None:
         name = getattr(dtype, "__name__", str(dtype).removeprefix("torch."))
@@ -99,44 +115,98 @@ class OptimizerState(Stateful):
             return None
         return checks.choice("state_dtype", name, ("bfloat16", "float32"))
 
-    def _adopt(self, options: dict[str, Any]) -> None:
-        form = self._rule.form(options)
+    def _checked_patterns(self, groups: Any) -> Patterns:
+        return {} if groups is None else checked_patterns(self._rule, groups)
+
+    def _prepare_options(
+        self, options: dict[str, Any], patterns: Patterns
+    ) -> tuple[dict[str, Buffer], Commit]:
+        """The buffers that these options use, and the action that puts them in force."""
+        layout, matches = self._weights.layout, self._matches
+        if list(patterns) != list(self._patterns):
+            matches = matched(self._structure.paths, patterns)
+        numbers = {match: number for number, match in enumerate(dict.fromkeys(matches))}
+        plain = Group(options, self.decoupled, self._state_dtype)
+        groups = [overridden(plain, patterns, match) for match in numbers]
+        members = [numbers[match] for match in matches]
+        used = {name for group in groups for name in self._recipe.moments(group.options)}
         with self._device.active(self._source):
-            if form not in self._forms:
-                in_use = self._buffer_dtypes(options)
-                for name, dtypes in in_use.items():
-                    if name not in self._buffers:
-                        self._buffers[name] = Buffer(name, self._weights.layout, dtypes)
-                self._forms[form] = list(in_use), {}
-            self._settings[FIRST_OPTION:] = self._device.xp.asarray(self._rule.settings(options))
-        self._in_use, self._runners = self._forms[form]
-        self._options, self._may_skip = options, options["skip_nonfinite"]
+            buffers = {
+                name: self._buffers.get(name) or Buffer(name, layout, self._dtypes_of(name))
+                for name in self._buffer_names(used)
+            }
 
-    def _moment_dtypes(self) -> list[str]:
+        @uninterrupted
+        def adopt() -> None:
+            stepper, weights = self._stepper, self._weights
+            if stepper is None or stepper.weights is not weights or stepper.members != members:
+                self._stepper = stepper = Stepper(
+                    self._recipe, weights, members, len(groups), stepper
+                )
+                self._applied = stepper.reports.memory[0, pipeline.APPLIED, ...]
+            self._buffers, self._in_use = buffers | self._buffers, list(buffers)
+            self._options, self._patterns, self._matches = options, patterns, matches
+            self._may_skip = options["skip_nonfinite"]
+            stepper.configure(groups, self._operands())
+            self._quick = stepper.runners if self._all_reduce is None else {}
+
+        return buffers, adopt
+
+    def _configure(self, options: dict[str, Any], patterns: Patterns) -> None:
+        _, adopt = self._prepare_options(options, patterns)
+        adopt()
+
+    def _buffer_names(self, moments: set[str]) -> list[str]:
+        return [name for name in self._rule.moments if name in moments]
+
+    def _dtypes_of(self, buffer: str) -> list[str]:
         return [self._state_dtype or working(slot.dtype) for slot in self._weights.layout.slots]
-
-    def _buffer_dtypes(self, options: Mapping[str, Any]) -> dict[str, list[str]]:
-        return dict.fromkeys(self._rule.moments_in_use(options), self._moment_dtypes())
 
     def _operands(self) -> dict[str, Any]:
         return {
-            "settings": address_of(self._settings),
-            "squares": address_of(self._squares),
-            "counters": self._counters.addresses,
-            "reports": self._reports.addresses,
+            "rate": self._rate.address,
+            "device_scale": address_of(self._device_scale),
+            "steps": self._counters.column(STEPS),
+            "updates": self._counters.column(UPDATES),
             **{self._rule.operand(name): self._buffers[name].addresses for name in self._in_use},
-            **({} if self._accumulator is None else self._accumulator.operands),
+            **({} if self._average is None else self._average._operands()),
         }
+
+    def _follow_weights(self) -> None:
+        """Call it before trusting any address of the weights, which their owner may have moved."""
+        if (weights := self._weights.followed()) is not self._weights:
+            self._attach(weights)
+
+    @uninterrupted
+    def _attach(self, weights: Weights) -> None:
+        with self._device.active(self._source):
+            buffers = {name: b.laid_out(weights.layout) for name, b in self._buffers.items()}
+        if self._average is not None:
+            self._average._fuse(weights)
+        self._weights, self._buffers = weights, buffers
+        self._configure(self._options, self._patterns)
+
+    def _swaps(self) -> list[Any]:
+        """Those that have put an average into these weights."""
+        self._follow_weights()
+        return [swap for swap in swaps.active if self._weights.meet(swap.spans).any()]
+
+    @contextmanager
+    def _true_weights(self, writes: bool = False) -> Iterator[Weights]:
+        """For work on the weights besides steps. It sees past an average that is swapped in."""
+        with self._lock, swaps.true_weights(self._swaps()), self._device.active(self._source):
+            yield self._weights
+            announce_writes(self._weights.tensors if writes else ())
 
     def _parts(self) -> dict[str, Part]:
         """All the state that a step changes, besides the weights."""
-        averaged = {} if self._accumulator is None else self._accumulator.parts
+        averaged = {} if self._average is None else self._average._parts()
         prefixed = {f"average's {name}": part for name, part in averaged.items()}
         return {"step counts": self._counters, **self._buffers, **prefixed}
 
     def _new_part(self, name: str) -> Part:
         if name in self._rule.moments:
-            return Buffer(name, self._weights.layout, self._moment_dtypes())
+            return Buffer(name, self._weights.layout, self._dtypes_of(name))
         return self._parts()[name].twin()
 
     @property
@@ -148,80 +218,69 @@ class OptimizerState(Stateful):
         ).__name__
 
     def _state(self) -> State:
-        with self._lock:
-            self._weights.refresh()
-            layout = self._weights.layout
+        with self._true_weights() as weights:
+            layout, average = weights.layout, self._average
             return {
                 **layout.described(),
-                "weights": saved(self._device, self._weights.bits, [s.dtype for s in layout.slots]),
+                "weights": saved(self._device, weights.bits, layout.dtypes),
                 **self._state_beside_weights(),
-                "average": None if self._average is None else self._average.state_dict(),
+                "average": None if average is None else average._versioned(average._state()),
             }
 
     def _state_beside_weights(self) -> State:
         return {
-            "lr": self._rate.get(),
-            "options": {n: list(v) if type(v) is tuple else v for n, v in self._options.items()},
-            "state_dtype": self._state_dtype,
-            "counts": self._counters._state(),  # for each array, steps and updates
+            **super()._state(),
+            "options": _plain(self._options),
+            "groups": {pattern: _plain(options) for pattern, options in self._patterns.items()},
             "moments": {name: self._buffers[name]._state() for name in self._in_use},
         }
 
     def _prepare(self, state: Mapping[str, Any]) -> Commit:
-        weights, layout = self._weights, self._weights.layout
         with self._lock:
-            weights.refresh()
+            self._follow_weights()
+        layout = self._weights.layout
         layout.require(state)
         if (state["average"] is None) != (self._average is None):
             raise ValueError("only one of the state and this optimizer has an average")
-        dtypes = [slot.dtype for slot in layout.slots]
         load = together(
-            loading("weights", self._device, weights.bits, dtypes, state["weights"]),
+            loading("weights", layout, self._weights.bits, layout.dtypes, state["weights"]),
             self._prepare_beside_weights(state),
             *([] if self._average is None else [self._average._checked(state["average"])]),
         )
 
         def commit() -> None:
-            with self._lock:
+            with self._true_weights(writes=True):
                 load()
-                announce_writes(weights.tensors)
 
         return commit
 
     def _prepare_beside_weights(self, state: Mapping[str, Any]) -> Commit:
-        require_same(state, state_dtype=self._state_dtype)
-        layout, lr = self._weights.layout, checks.real("lr", state["lr"], 0.0)
-        options, moments = self._rule.checked(state["options"]), state["moments"]
-        in_use = self._buffer_dtypes(options)
-        if moments.keys() != in_use.keys():
-            raise ValueError(f"state has the moments {list(moments)}, not {list(in_use)}")
-        with self._device.active(self._source):
-            buffers = {n: self._buffers.get(n) or Buffer(n, layout, d) for n, d in in_use.items()}
+        """State without groups, which is older than they are, leaves them as they are."""
+        declared, groups, moments = super()._prepare(state), state["groups"], state["moments"]
+        patterns = self._patterns if groups is None else self._checked_patterns(groups)
+        buffers, adopt = self._prepare_options(self._rule.checked(state["options"]), patterns)
+        if moments.keys() != buffers.keys():
+            raise ValueError(f"state has the moments {list(moments)}, not {list(buffers)}")
 
-        def adopt() -> None:
+        def clear_others() -> None:
             with self._device.active(self._source):
                 for name in self._buffers.keys() - buffers.keys():
                     self._buffers[name].memory.fill(0)
-            self._buffers = buffers | self._buffers
-            self._adopt(options)
-            if isinstance(self._rate.source, float):  # an array's owner restores it
-                self._rate.set(lr, self._source)
 
-        return together(
-            self._counters._prepare(state["counts"]),
-            *(buffer._prepare(moments[name]) for name, buffer in buffers.items()),
-            adopt,
-        )
+        loads = [buffer._prepare(moments[name]) for name, buffer in buffers.items()]
+        return together(declared, *loads, clear_others, adopt)
 
     def _arguments(self) -> dict[str, Any]:
-        if self._weights.swapped:
-            raise RuntimeError("cannot copy an optimizer while its weights hold an average")
+        with self._lock:
+            if self._swaps():
+                raise RuntimeError("cannot copy an optimizer while its weights hold an average")
         return {
             "weights": self._structure.pack(self._weights.given),
             "lr": self._rate.source,
             "average": self._average,
             "all_reduce": self._all_reduce,
             "state_dtype": self._state_dtype,
+            "groups": self._patterns,
             **self._options,
         }
 
@@ -231,7 +290,11 @@ class OptimizerState(Stateful):
 
     def _rebuild(self, state: State, **arguments: Any) -> None:
         average = arguments["average"]
-        if average is not None and average._fused:
+        if average is not None and average._owner is not None:
             arguments["average"] = copy.copy(average)
         OptimizerState.__init__(self, **arguments)
         self._checked({"kind": self._kind, **state}, self._prepare_beside_weights)()
+
+
+def _plain(options: Mapping[str, Any]) -> State:
+    return {name: list(value) if type(value) is tuple else value for name, value in options.items()}

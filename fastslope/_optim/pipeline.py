@@ -10,14 +10,10 @@ from fastslope._compile.trace import Symbol
 from fastslope._fused.layout import working
 from fastslope._fused.operands import Cell, Element, Given
 from fastslope._fused.plan import Plan, Sweep
+from fastslope._optim import norm
 
-# Each array has its own copy of these, so that arrays need not wait for one another.
-STEPS, UPDATES, COUNTERS = range(3)  # state; an array without a gradient misses an update
+# Each array has its own copy of every count, so that arrays need not wait for one another.
 SKIPPED_STEPS, APPLIED, GRAD_NORM, REPORTS = range(4)
-
-# Squares of float64 gradients above `_HUGE` are summed apart, in units of `HUGE_UNIT`.
-_HUGE = 1e140
-HUGE_UNIT = 2.0**600
 
 
 class Averaging(NamedTuple):
@@ -32,14 +28,74 @@ class Averaging(NamedTuple):
 class Step(NamedTuple):
     """What an optimizer contributes. Each option is a symbol, or a plain 0 or None if off."""
 
+    dtype: str
     rule: Callable[[Any, Any, Any], tuple[Any, list[tuple[Element, Any]]]]  # from w, g and t
     inputs: Sequence[Element]
     gradient: Any
     options: Mapping[str, Any]
     decoupled: bool
-    may_be_absent: bool
+    updates: Cell  # counts the steps at which this array had a gradient
+    measures: bool
+    portion: Cell | None  # how much of this array's gradient counts towards the norm
+    optional: bool
+    sparse: bool  # then `row_plans` update the array, and `plans` only count and average
     zero_grad: bool
     averaging: Callable[[Any], Averaging] | None  # from whether the step goes ahead
+
+
+def plans(step: Step) -> list[Plan]:
+    """The read-only pass that measures the gradient, if an option needs it, then the update."""
+    real, go, stores = working(step.dtype), _goes_ahead(step), _update(step)
+    present = Given(step.inputs[0].operand) if step.optional else True
+    moves, steps = both(go, present), Cell("steps", 0)
+    skipped, applied, grad_norm = (Cell("reports", index) for index in range(REPORTS))
+    counts = [(step.updates, step.updates + (go if step.sparse else moves))]
+    counts += [(steps, steps + go), (applied, go)]
+    counts += [(grad_norm, norm.value()), (skipped, skipped + no(go))] if step.measures else []
+    zeros = [(element, 0.0) for element in step.inputs if step.zero_grad]
+    sweeps = [Sweep(moves, real, zeros + stores)]
+    if step.averaging is not None:
+        due, averaged, afterwards, more = step.averaging(go)
+        average = averaged(Element("weights", step.dtype))  # as stored, after any rounding
+        sweeps = [
+            Sweep(both(moves, due), real, zeros + stores, then=average),
+            Sweep(both(moves, no(due)), real, zeros + stores),
+            Sweep(both(both(go, due), no(present)), real, average),
+            *afterwards,
+        ]
+        counts += more
+    if zeros:  # or a gradient that is accumulated into would stay non-finite for ever
+        sweeps.append(Sweep(both(no(go), present), real, zeros))
+    return [*_measure(step, present), Plan(sweeps, counts, (step.options["seed"], step.updates))]
+
+
+def row_plans(step: Step) -> list[Plan]:
+    """The same two passes over the rows that a sparse gradient touches."""
+    sweep = Sweep(_goes_ahead(step), working(step.dtype), _update(step))
+    return [*_measure(step, True), Plan([sweep], noise=(step.options["seed"], step.updates))]
+
+
+def _measure(step: Step, present: Any) -> list[Plan]:
+    g, real = step.gradient, working(step.dtype)
+    counted = g if step.portion is None else g * ops.sqrt(step.portion)
+    return [Plan([Sweep(present, real, squares=norm.terms(counted, real))])] * step.measures
+
+
+def _goes_ahead(step: Step) -> Any:
+    return norm.is_finite() if step.options["skip_nonfinite"] else True
+
+
+def _update(step: Step) -> list[tuple[Element, Any]]:
+    options, g = step.options, step.gradient
+    w = weights = Element("weights", step.dtype)
+    if options["clip_norm"] is not None:
+        g = norm.clipped(g, options["clip_norm"])
+    if options["weight_decay"] and step.decoupled:
+        w = w * (1 - options["lr"] * options["weight_decay"])
+    elif options["weight_decay"]:
+        g = g + options["weight_decay"] * w
+    w, moments = step.rule(w, g, step.updates + 1)
+    return [*((to, flushed(new, to.dtype)) for to, new in moments), (weights, w)]
 
 
 def both(a: Any, b: Any) -> Any:
@@ -56,75 +112,3 @@ def no(condition: Any) -> Any:
 def flushed(value: Any, dtype: str) -> Any:
     """Decaying state would turn subnormal and stay so, which makes a CPU several times slower."""
     return ops.where(abs(value) < float(np.finfo(working(dtype)).tiny), 0.0, value)
-
-
-def plans(step: Step, dtype: str) -> list[Plan]:
-    """The read-only pass that measures the gradient, if an option needs it, then the update."""
-    options, real = step.options, working(dtype)
-    present = Given(step.inputs[0].operand) if step.may_be_absent else True
-    steps, updates = (Cell("counters", index) for index in range(COUNTERS))
-    skipped, applied, grad_norm = (Cell("reports", index) for index in range(REPORTS))
-    go: Any = True
-    g, result, counts = step.gradient, [], []
-    if options["clip_norm"] is not None or options["skip_nonfinite"]:
-        result.append(Plan([Sweep(present, real, squares=_split(g, real))]))
-        root, unit = _norm()
-        counts.append((grad_norm, root * unit))
-        if options["clip_norm"] is not None:
-            g = _clipped(g, root, unit, options["clip_norm"])
-        if options["skip_nonfinite"]:
-            go = ops.isfinite(root)
-            counts.append((skipped, skipped + no(go)))
-    moves = both(go, present)
-    counts += [(steps, steps + go), (updates, updates + moves), (applied, go)]
-
-    w = weights = Element("weights", dtype)
-    if options["weight_decay"] and step.decoupled:
-        w = w * (1 - options["lr"] * options["weight_decay"])
-    elif options["weight_decay"]:
-        g = g + options["weight_decay"] * w
-    w, moments = step.rule(w, g, updates + 1)
-    zeros = [(element, 0.0) for element in step.inputs if step.zero_grad]
-    stores = [*zeros, *((to, flushed(new, _narrower(to, real))) for to, new in moments)]
-    stores.append((weights, w))
-
-    sweeps = [Sweep(moves, real, stores)]
-    if step.averaging is not None:
-        due, averaged, afterwards, more = step.averaging(go)
-        # A new symbol reads the weights as stored, after any rounding.
-        average = averaged(Element("weights", dtype))
-        sweeps = [
-            Sweep(both(moves, due), real, stores, then=average),
-            Sweep(both(moves, no(due)), real, stores),
-            Sweep(both(both(go, due), no(present)), real, average),
-            *afterwards,
-        ]
-        counts += more
-    if zeros:  # or a gradient that is accumulated into would stay non-finite for ever
-        sweeps.append(Sweep(both(no(go), present), real, zeros))
-    return [*result, Plan(sweeps, counts, noise=(options["seed"], updates))]
-
-
-def _narrower(element: Element, real: str) -> str:
-    return real if element.dtype == real else "float32"
-
-
-def _split(g: Symbol, real: str) -> list[Any]:
-    if real == "float32":
-        return [g]
-    huge = abs(g) > _HUGE
-    return [ops.where(huge, 0.0, g), ops.where(huge, g, 0.0) * (1 / HUGE_UNIT)]
-
-
-def _norm() -> tuple[Any, Any]:
-    """The gradient's norm is the product of these two, which may itself overflow."""
-    usual, huge = Cell("squares", 0), Cell("squares", 1)
-    total = ops.where(huge > 0, huge + usual / HUGE_UNIT / HUGE_UNIT, usual)
-    return ops.sqrt(total), ops.where(huge > 0, HUGE_UNIT, 1.0)
-
-
-def _clipped(g: Symbol, root: Any, unit: Any, limit: Any) -> Any:
-    """As torch's `clip_grad_norm_`. Two factors, since one might be too small for its dtype."""
-    factor = ops.minimum(limit / (root + 1e-6 / unit), unit)
-    first = ops.where(factor < 1e-30, 2.0**-64, 1.0)
-    return g * (first / unit) * (factor / first)

@@ -3,54 +3,112 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from fastslope._core import checks, interop
 from fastslope._core.devices import Array, Device
+from fastslope._core.state import Commit, Saveable, together
 from fastslope._fused.layout import address_of
-from fastslope._optim.signature import LR, LR_ADDRESS
+
+# The cell at ADDRESS says where the rate is: in one of the other two, or in the caller's float64.
+NUMBER, ADDRESS, COPY = range(3)
 
 
-class Rate:
-    """A number among the `settings`, or a float64 of the caller's. Another setting says where."""
+class Rate(Saveable):
+    """A number, or a one-element array of the caller's, whose changes are followed.
 
-    def __init__(self, device: Device, settings: Array) -> None:
-        self._device, self._settings = device, settings
-        self._own_address = address_of(settings) + 8 * LR
-        self._number, self._address = math.nan, 0
-        self._followed: Array | None = None
-        self.source: Any = None
+    Kernels read a float64 array on their device where it is. Any other, and any tensor, whose
+    memory may be replaced, is `polled`: the owner calls `poll` before each step.
+    """
+
+    def __init__(self, device: Device, stream_of: Any, least: float = 0.0) -> None:
+        self._device, self._stream_of, self._least = device, stream_of, least
+        with device.active(stream_of):
+            self._cells = device.xp.zeros(3)
+        self.address = address_of(self._cells)
+        self._written = [math.nan] * 3
+        self._source: Any = None
+        self._view: Array | None = None
+        self._lent = self.polled = False
+
+    @property
+    def source(self) -> Any:
+        """What was last set, here or in compiled code."""
+        if self._lent and self._cells[ADDRESS] == self.address:
+            self._written, self._view, self.polled = self._cells.tolist(), None, False
+            self._source = self._written[NUMBER]
+        return self._source
+
+    def lend(self) -> int:
+        """The address of the cells, for compiled code that may set a number."""
+        self._lent = True
+        return self.address
 
     def get(self) -> float:
-        followed = self._followed
-        return self._number if followed is None else self._device.to_host(followed).item()
+        source = self.source
+        if type(source) is float or not interop.on_gpu(source):
+            return checks.number("lr", source)
+        return float(self._device.to_host(self._viewed(source)).item())
 
-    def set(self, value: Any, stream_of: Any) -> None:
-        followed = None if isinstance(value, float | int) else self._to_follow(value)
-        address = self._own_address if followed is None else address_of(followed)
-        if followed is None:
-            value = checks.real("lr", value, 0.0)
-            if value != self._number:
-                self._write(LR, value, stream_of)
-                self._number = value
-        if address != self._address:
-            self._write(LR_ADDRESS, float(address), stream_of)
-        self._address, self._followed, self.source = address, followed, value
+    def set(self, value: Any) -> None:
+        old, view, polled = self.source, None, False
+        if isinstance(value, float | int) or not _can_change(value):
+            value = checks.real("lr", value, self._least)
+            self._write(NUMBER, value)
+            address = self.address
+        else:
+            view = self._viewed(value, old)
+            in_place = view is not None and view.dtype == "float64" and address_of(view) % 8 == 0
+            address = address_of(view) if in_place else self._copied(value, view)
+            polled = not in_place or interop.is_tensor(value)
+        self._write(ADDRESS, float(address))
+        self._source, self._view, self.polled = value, view, polled
 
-    def _write(self, index: int, value: float, stream_of: Any) -> None:
-        with self._device.active(stream_of):
-            self._settings[index] = value
+    def poll(self) -> None:
+        self.set(self.source)
 
-    def _to_follow(self, value: Any) -> Array | None:
-        found = interop.view("lr", value)
-        if found is None or found[0].size != 1:
-            return None
-        array, device = found
-        if device is self._device and array.dtype == "float64" and address_of(array) % 8 == 0:
-            if not interop.on_gpu(value):
-                checks.real("lr", array, 0.0)
-            return array
-        if interop.on_gpu(value):
+    def _viewed(self, value: Any, old: Any = None) -> Array | None:
+        """A view on this device, or None for a value that the host reads."""
+        if not interop.on_gpu(value):
+            checks.real("lr", value, self._least)
+            ours = self._device.xp is np and not interop.is_tensor(value)
+            return interop.view("lr", value)[0] if ours else None  # type: ignore[index]
+        if value is old and interop.is_tensor(value) and value.data_ptr() == address_of(self._view):
+            return self._view
+        array, device = interop.view("lr", value)  # type: ignore[misc]
+        if device is not self._device or array.size != 1:
             raise ValueError(
-                f"lr must be a number or a float64 array on {self._device}, "
-                f"got {array.dtype} on {device}"
+                f"lr must be a number, or a one-element array on {self._device}, "
+                f"got shape {array.shape} on {device}"
             )
-        return None
+        return array
+
+    def _copied(self, value: Any, view: Array | None) -> int:
+        if view is None:
+            self._write(COPY, checks.number("lr", value))
+        else:
+            self._written[COPY] = math.nan
+            with self._device.active(value):
+                self._cells[COPY : COPY + 1] = view.reshape(1)
+        return self.address + 8 * COPY
+
+    def _write(self, index: int, value: float) -> None:
+        if value != self._written[index]:
+            self._written[index] = math.nan  # in case of an interrupt
+            with self._device.active(self._stream_of):
+                self._cells[index] = value
+            self._written[index] = value
+
+    def _state(self) -> Any:
+        return self.get()
+
+    def _prepare(self, state: Any) -> Commit:
+        """An array's owner restores it."""
+        number = checks.real("lr", state, self._least)
+        return (lambda: self.set(number)) if type(self.source) is float else together()
+
+
+def _can_change(value: Any) -> bool:
+    if isinstance(value, np.ndarray) or interop.is_tensor(value) or interop.on_gpu(value):
+        return True
+    return hasattr(value, "__dlpack__") and not hasattr(value, "__array_namespace__")

@@ -69,8 +69,8 @@ class AdaGrad(Optimizer):
         lr_decay: float = 0.0,
         initial_accumulator_value: float = 0.0,
     ) -> Any:
-        if initial_accumulator_value:
-            sum_of_squares = where(t > 1, sum_of_squares, initial_accumulator_value)
+        if initial_accumulator_value:  # a sum is below it only until its first update
+            sum_of_squares = maximum(sum_of_squares, initial_accumulator_value)
         sum_of_squares = sum_of_squares + g * g
         rate = lr / (1 + (t - 1) * lr_decay)
         return w - rate * g / (sqrt(sum_of_squares) + eps), sum_of_squares
@@ -79,8 +79,9 @@ class AdaGrad(Optimizer):
 class RMSProp(Optimizer):
     """`r = rho*r + (1 - rho)*g²; w -= lr*g / (sqrt(r) + eps)` (Tieleman and Hinton, 2012).
 
-    `bias_correction` uses `r / (1 - rho^t)`, which tames the first steps. torch calls `rho`
-    `alpha`; optax puts `eps` under the root by default.
+    `centered` takes the square of the like mean of `g` from `r` (Graves, 2013). `bias_correction`
+    divides both means by `1 - rho^t`, which tames the first steps. torch calls `rho` `alpha`; optax
+    puts `eps` under the root by default.
     """
 
     limits: ClassVar = {"rho": _BELOW_ONE, "eps": _NOT_NEGATIVE, "momentum": _NOT_NEGATIVE}
@@ -91,6 +92,7 @@ class RMSProp(Optimizer):
         g: Any,
         mean_square: Any,
         velocity: Any,
+        mean: Any,
         *,
         t: Any,
         lr: float = 1e-2,
@@ -98,13 +100,17 @@ class RMSProp(Optimizer):
         eps: float = 1e-8,
         momentum: float = 0.0,
         bias_correction: bool = False,
+        centered: bool = False,
     ) -> Any:
-        mean_square = rho * mean_square + (1 - rho) * g * g
-        root = sqrt(mean_square) * (1 / sqrt(1 - rho**t)) if bias_correction else sqrt(mean_square)
-        direction = g / (root + eps)
+        r = mean_square = rho * mean_square + (1 - rho) * g * g
+        correction = 1 / (1 - rho**t) if bias_correction else 1.0
+        if centered:
+            mean = rho * mean + (1 - rho) * g
+            r = maximum(r - correction * mean * mean, 0.0)  # rounding can take it below zero
+        direction = g / ((sqrt(r) * sqrt(correction) if bias_correction else sqrt(r)) + eps)
         if momentum:
             direction = velocity = momentum * velocity + direction
-        return w - lr * direction, mean_square, velocity
+        return w - lr * direction, mean_square, velocity, mean
 
 
 class Adam(Optimizer):
@@ -158,3 +164,24 @@ class AdamW(Adam):
 
     decoupled = True
     defaults: ClassVar = {"weight_decay": 0.01}
+
+
+class SparseAdam(Optimizer):
+    """The rule of torch's `SparseAdam`: Adam, with `eps` added to the uncorrected `sqrt(r)`."""
+
+    limits = Adam.limits
+
+    @staticmethod
+    def rule(
+        w: Any,
+        g: Any,
+        mean: Any,
+        mean_square: Any,
+        *,
+        t: Any,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+    ) -> Any:
+        corrected = eps / sqrt(1 - betas[1] ** t)
+        return Adam.rule(w, g, mean, mean_square, None, t=t, lr=lr, betas=betas, eps=corrected)[:3]

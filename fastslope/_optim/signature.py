@@ -10,9 +10,10 @@ from fastslope._compile import trace
 from fastslope._core import checks
 from fastslope._fused.operands import Cell, Element, Setting, at
 from fastslope._fused.plan import operands_behind
+from fastslope._optim import rate
 
-# The first settings in device memory. The numbers among the options follow.
-LR, LR_ADDRESS, GRAD_SCALE, FIRST_OPTION = range(4)
+# A group's settings in device memory: its multiple of the rate, then the numbers among its options.
+_LR_SCALE, _FIRST_OPTION = range(2)
 
 _SHARED = {"weight_decay": 0.0, "clip_norm": None, "skip_nonfinite": False, "seed": 0}
 _SHARED_LIMITS = {"weight_decay": (0.0, math.inf), "clip_norm": (0.0, math.inf, "(]")}
@@ -46,6 +47,7 @@ class Rule:
         self.moments = [p.name for p in positional[2:]]
         self.defaults = {**keywords, **_SHARED, **defaults}
         self.default_lr = self.defaults.pop("lr")
+        self.setting_count = len(self.settings(self.defaults))
 
     def checked(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """All options as plain values, the missing ones at their defaults."""
@@ -68,14 +70,14 @@ class Rule:
             return None
         return checks.real(name, value, *self._limits.get(name, ()))
 
-    def settings(self, options: Mapping[str, Any]) -> list[float]:
-        """The numbers behind `symbols`, from `FIRST_OPTION` on."""
+    def settings(self, options: Mapping[str, Any], lr_scale: float = 1.0) -> list[float]:
+        """The numbers behind `symbols`."""
         values = (v if isinstance(v, tuple) else (v,) for v in options.values())
-        return [float(value or 0) for value in itertools.chain.from_iterable(values)]
+        return [lr_scale, *(float(value or 0) for value in itertools.chain.from_iterable(values))]
 
     def symbols(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """Flags, None and zeros stay plain: they choose the code. Other numbers are settings."""
-        indices: Iterator[int] = itertools.count(FIRST_OPTION)
+        indices: Iterator[int] = itertools.count(_FIRST_OPTION)
 
         def symbol(name: str, value: Any) -> Any:
             if isinstance(value, tuple):
@@ -84,7 +86,7 @@ class Rule:
             return setting if name == "seed" or (value and value is not True) else value
 
         return {
-            "lr": at(Cell("settings", LR_ADDRESS)),
+            "lr": at(Cell("rate", rate.ADDRESS)) * Cell("settings", _LR_SCALE),
             **{n: symbol(n, value) for n, value in options.items()},
         }
 
@@ -114,7 +116,7 @@ class Rule:
     def moments_in_use(self, options: Mapping[str, Any]) -> list[str]:
         """A moment that is returned untouched and never read takes no memory."""
         w, g = Element("weights", "float64"), Element("grad", "float64")
-        w, changed = self.apply(options, "float64", w, g, Cell("counters", 0))
+        w, changed = self.apply(options, "float64", w, g, Cell("updates", 0))
         used = operands_behind([w, *itertools.chain.from_iterable(changed)])
         return [name for name in self.moments if self.operand(name) in used]
 

@@ -1,11 +1,12 @@
 """Variance reduction, whose step takes two gradients."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from fastslope._compile.trace import Symbol
 from fastslope._core import checks
-from fastslope._core.state import Commit, State, together
+from fastslope._core.atomic import uninterrupted
+from fastslope._core.state import Field, value
 from fastslope._fused.layout import working
 from fastslope._fused.operands import ARGUMENT, Element, Given
 from fastslope._fused.plan import Plan, Sweep
@@ -31,22 +32,32 @@ class SVRG(Optimizer):
 
     _inputs = ("grad", "anchor_grad")
     _needs_anchor = True
+    _saved: ClassVar[Mapping[str, Field]] = {
+        **Optimizer._saved,
+        "anchored": value("_ready", checks.flag),
+    }
 
     @staticmethod
     def rule(w: Any, g: Any, *, lr: float = 1e-3) -> Any:
         return w - lr * g
 
+    @uninterrupted
     def anchor(self, full_grad: Any, *, grad_scale: Any = 1.0) -> None:
         """Records the weights, and their gradient over all the data times `grad_scale`."""
         given = self._structure.items("full_grad", full_grad)
         scale = checks.real("grad_scale", grad_scale)
-        with self._lock:
-            if "anchor" not in self._runners:
-                layout, operands = self._weights.layout, self._operands()
-                self._runners["anchor"] = Runner(
-                    layout, operands, ["full_grad"], _anchor_plans, weights=self._weights
+        with self._true_weights() as weights:
+            runners = self._stepper.runners
+            if "anchor" not in runners:
+                runners["anchor"] = Runner(
+                    weights.layout,
+                    self._operands(),
+                    ["full_grad"],
+                    _anchor_plans,
+                    weights=weights,
+                    optional=not self._single,
                 )
-            self._runners["anchor"].run(given, scale)
+            runners["anchor"].run(given, scale)
             first, self._ready = not self._ready, True
             # No step has been possible since these, and a rollback must be able to go on.
             for snapshot in list(self._early_snapshots) if first else ():
@@ -77,18 +88,13 @@ class SVRG(Optimizer):
     def _gradient(dtype: str, scale: Symbol, *inputs: Element) -> Any:
         return (inputs[0] - inputs[1]) * scale + Element("anchor_full_grad", working(dtype))
 
-    def _buffer_dtypes(self, options: Mapping[str, Any]) -> dict[str, list[str]]:
-        dtypes = [slot.dtype for slot in self._weights.layout.slots]
+    def _buffer_names(self, moments: set[str]) -> list[str]:
+        return [*super()._buffer_names(moments), "anchor", "anchor_full_grad"]
+
+    def _dtypes_of(self, buffer: str) -> list[str]:
+        dtypes = self._weights.layout.dtypes
         anchor = {"anchor": dtypes, "anchor_full_grad": list(map(working, dtypes))}
-        return super()._buffer_dtypes(options) | anchor
-
-    def _state_beside_weights(self) -> State:
-        return {**super()._state_beside_weights(), "anchored": self._ready}
-
-    def _prepare_beside_weights(self, state: Mapping[str, Any]) -> Commit:
-        anchored = checks.flag("anchored", state["anchored"])
-        rest = super()._prepare_beside_weights(state)
-        return together(rest, lambda: setattr(self, "_ready", anchored))
+        return anchor.get(buffer) or super()._dtypes_of(buffer)
 
 
 def _anchor_plans(dtype: str, grad_dtype: str) -> list[Plan]:

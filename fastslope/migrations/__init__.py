@@ -9,6 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, BinaryIO
 
 from fastslope.migrations import _pickles, _states
+from fastslope.migrations._optimizers import upgraded_snapshot as upgraded_snapshot
+from fastslope.migrations._optimizers import upgraded_torch_optimizer as upgraded_torch_optimizer
 from fastslope.migrations._unpickler import Unpickler
 
 __all__ = ["Unpickler", "load_pickle"]

@@ -67,7 +67,9 @@ def _average(old: Attributes) -> Parts:
     arguments = {**old["state"]["options"]}
     if old["layout"] is not None:
         structure, _, device = old["layout"].arguments
-        arguments |= {"keys": structure.arguments[1:], "device": _device(device)}
+        kind, keys, given = structure.arguments
+        nest = {"array": 0, "list": list(keys), "dict": dict.fromkeys(given, 0)}[kind]
+        arguments |= {"nest": nest, "device": _device(device)}
     return arguments, {"format": 1, **old["state"]}, old["attributes"]
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from fastslope.migrations import _autopilot
+from fastslope.migrations import _autopilot, _optimizers
 
 Step = Callable[[Mapping[str, Any]], Mapping[str, Any]]
 
@@ -37,4 +37,6 @@ FROM_FORMAT_1: dict[str, Step] = {
     "Autopilot": _autopilot.from_format_1,
     "torch.Autopilot": _torch_autopilot,
     **{kind: _plateau_callback(kind) for kind in _CALLBACKS},
+    "Optimizer": _optimizers.optimizer,
+    **dict.fromkeys(("EMA", "Polyak", "SWA"), _optimizers.average),
 }

@@ -2,19 +2,25 @@
 
 from fastslope._core.state import publish
 from fastslope.torch._distributed import all_reduce
+from fastslope.torch._optimizer import Optimizer
 from fastslope.torch.autopilot import Autopilot
-from fastslope.torch.optimizers import SGD, AdaGrad, Adam, AdamW, Optimizer, RMSProp
+from fastslope.torch.optimizers import SGD, Adagrad, Adam, AdamW, RMSprop, SparseAdam
 from fastslope.torch.scheduler import PlateauScheduler
+
+AdaGrad, RMSProp = Adagrad, RMSprop  # as the core spells them
 
 __all__ = [
     "SGD",
     "AdaGrad",
+    "Adagrad",
     "Adam",
     "AdamW",
     "Autopilot",
     "Optimizer",
     "PlateauScheduler",
     "RMSProp",
+    "RMSprop",
+    "SparseAdam",
     "all_reduce",
 ]
 

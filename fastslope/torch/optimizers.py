@@ -1,231 +1,166 @@
-"""The fused optimizers as `torch.optim.Optimizer` classes."""
+"""The classes of `torch.optim`, with their signatures and results, on fused kernels.
 
-import math
-import operator
-from collections.abc import Callable, Mapping
-from itertools import chain
+Each also takes, by keyword, `clip_norm`, `skip_nonfinite`, `average`, `state_dtype`, `seed` and
+`all_reduce`.
+"""
+
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from fastslope._core import checks
-from fastslope._core.distributed import AllReduce, check_all_reduce
 from fastslope._core.state import State
-from fastslope._optim import optimizer, rules
-from fastslope.torch._engine import Engine, gradient_of
+from fastslope._optim import rules
+from fastslope._optim.groups import Group
+from fastslope.torch._engine import numbered
+from fastslope.torch._moments import count_dtype
+from fastslope.torch._optimizer import Optimizer, rounds_at_random
 
-_parameters_of = operator.itemgetter("params")
+
+def _given(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """From a constructor's `locals()`, all that it was given."""
+    named = {n: v for n, v in arguments.items() if n not in ("self", "options", "__class__")}
+    return named | arguments["options"]
 
 
-class Optimizer(torch.optim.Optimizer):
-    """Takes the options of its `core` class, for all parameters or in each group.
+def _dense(owner: Optimizer, grad: Any, hint: str = "") -> Any:
+    if grad.layout is not torch.strided:
+        raise RuntimeError(f"{type(owner).__name__} does not support sparse gradients{hint}")
+    return grad
 
-    `clip_norm` and `skip_nonfinite` measure the gradient over all groups, and with `all_reduce`
-    over ranks that each own a shard. To use a rule of your own, subclass this and set `core`.
-    """
 
-    core: ClassVar[type[optimizer.Optimizer]]
-    # torch's names for the rule's moments, so that checkpoints pass both ways.
-    moment_names: ClassVar[Mapping[str, str]] = {}
+class SGD(Optimizer):
+    """`torch.optim.SGD`. With momentum or decay, a sparse gradient moves every row."""
+
+    core = rules.SGD
+    moment_names: ClassVar = {"velocity": "momentum_buffer"}
+    _like = torch.optim.SGD
 
     def __init__(
         self,
         params: Any,
-        lr: float | None = None,
+        lr: Any = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: Any = 0,
+        nesterov: bool = False,
         *,
-        state_dtype: Any = None,
-        all_reduce: AllReduce | None = None,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        differentiable: bool = False,
+        fused: bool | None = None,
         **options: Any,
     ) -> None:
-        if not hasattr(self, "core"):
-            raise TypeError(
-                "Optimizer needs a subclass whose `core` is a fastslope optimizer class"
-            )
-        check_all_reduce(all_reduce)
-        if state_dtype is not None:
-            name = str(state_dtype).removeprefix("torch.")
-            state_dtype = checks.choice("state_dtype", name, ("bfloat16", "float32"))
-        rule = self.core._rule
-        defaults = {"lr": rule.default_lr if lr is None else lr, **rule.checked(options)}
-        self._all_reduce = all_reduce
-        self._forget()
-        super().__init__(params, {**defaults, "state_dtype": state_dtype})
+        if nesterov and not momentum:
+            raise ValueError("nesterov needs a momentum above zero")
+        super().__init__(**_given(locals()))
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if isinstance(param_group, dict):
-            self._check({**self.defaults, **param_group})
-        super().add_param_group(param_group)
+    def _core_options(self, group: Mapping[str, Any]) -> dict[str, Any]:
+        options = super()._core_options(group)  # a schedule may take the momentum to zero
+        return options if group["momentum"] else options | {"nesterov": False}
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Updates each parameter that has a gradient, and returns what `closure` returns."""
-        # torch's wrapper costs as much as a small update, so it runs only when it has work to do.
-        if (
-            self._optimizer_step_pre_hooks
-            or self._optimizer_step_post_hooks
-            or _global_optimizer_pre_hooks
-            or _global_optimizer_post_hooks
-            or torch.autograd._profiler_enabled()
-        ):
-            return self._observed_step(closure=closure)
-        return self._step(closure)
+    def _gradient(self, grad: Any, group: Group) -> Any:
+        grad = super()._gradient(grad, group)
+        moves_all = group.options["momentum"] or group.options["weight_decay"]
+        return grad.to_dense() if grad.is_sparse and moves_all else grad
 
-    step.hooked = True  # type: ignore[attr-defined]
-
-    @torch.compiler.disable
-    def _step(self, closure: Callable[[], Any] | None) -> Any:
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-        if self._is_stale():
-            self._adopt(self._built(self.param_groups, self.state))
-        for index, engine in self._engines:
-            if engine.follow(self.param_groups[index]):
-                self._adopt(self._engines)
-        if len(self._engines) > 1:
-            self._measure()
-        for _, engine in self._engines:
-            engine.core.step(list(map(gradient_of, engine.parameters)))
-        return loss
-
-    _observed_step = torch.optim.Optimizer.profile_hook_step(_step)
-
-    def load_state_dict(self, state_dict: State) -> None:
-        """Also takes the state of torch's own class. What does not fit changes nothing."""
-        engines: list[tuple[int, Engine]] = []
-
-        # torch would round the moments to the parameters' dtype, so they go around it.
-        def take_state(_: Any, saved: State) -> State | None:
-            sizes = [
-                [len(g["params"]) for g in gs] for gs in (saved["param_groups"], self.param_groups)
-            ]
-            if sizes[0] != sizes[1]:
-                return None  # torch says what is wrong
-            groups = [self._check({**self.defaults, **_renamed(g)}) for g in saved["param_groups"]]
-            live = [
-                {**g, "params": ours["params"]}
-                for g, ours in zip(groups, self.param_groups, strict=True)
-            ]
-            pairs = zip(*(chain(*map(_parameters_of, gs)) for gs in (live, groups)), strict=True)
-            states = {p: saved["state"][key] for p, key in pairs if key in saved["state"]}
-            engines.extend(self._built(live, states))
-            return {"state": {}, "param_groups": groups}
-
-        with (
-            self.register_load_state_dict_pre_hook(take_state),
-            self.register_load_state_dict_post_hook(lambda _: self._adopt(engines), prepend=True),
-        ):
-            super().load_state_dict(state_dict)
-
-    def _check(self, group: dict[str, Any]) -> dict[str, Any]:
-        checks.real("lr", group["lr"], 0)
-        self.core._rule.checked({name: group[name] for name in self.core._rule.defaults})
-        for name in ("maximize", "centered", "differentiable"):
-            if group.get(name):
-                raise ValueError(f"{type(self).__name__} has no option {name!r}")
-        return group
-
-    def _built(self, groups: list[Any], states: Mapping[Any, Any]) -> list[tuple[int, Engine]]:
-        """One engine for each group and device. Frozen parameters get no state."""
-        parts: dict[tuple[int, Any], list[Any]] = {}
-        for index, group in enumerate(groups):
-            for p in dict.fromkeys(group["params"]):
-                if p.requires_grad or p.grad is not None or states.get(p):
-                    parts.setdefault((index, p.device), []).append(p)
-        # An engine asks this for the sum of squares beyond its own parameters.
-        total = self._all_reduce if len(parts) == 1 else self._squares
-        engines = []
-        for (index, _), parameters in parts.items():
-            engine = Engine(self.core, self.moment_names, groups[index], parameters, total)
-            engine.load(states)
-            engines.append((index, engine))
-        return engines
-
-    def _adopt(self, engines: list[tuple[int, Engine]]) -> None:
-        for _, engine in engines:
-            self.state.update(engine.states())
-        active = {p for _, engine in engines for p in engine.parameters}
-        self._frozen = [p for g in self.param_groups for p in g["params"] if p not in active]
-        self._engines, self._seen = engines, self._objects()
-
-    def _forget(self) -> None:
-        self._engines, self._seen, self._frozen = [], [], []
-        self._squares = _Total()
-
-    def _objects(self) -> list[Any]:
-        return [
-            *chain(*map(_parameters_of, self.param_groups)),
-            *chain(*map(dict.values, self.state.values())),
-        ]
-
-    def _is_stale(self) -> bool:
-        """Whether parameters or state were added, replaced or cleared behind our back."""
-        objects = self._objects()
-        return (
-            len(objects) != len(self._seen)
-            or any(map(operator.is_not, objects, self._seen))
-            or any(p.grad is not None for p in self._frozen)
-        )
-
-    def _measure(self) -> None:
-        if any(g["clip_norm"] is not None or g["skip_nonfinite"] for g in self.param_groups):
-            grads = (p.grad for _, engine in self._engines for p in engine.parameters)
-            total = sum((_squared_norm(grad) for grad in grads if grad is not None), 0.0)
-            self._squares.value = total if self._all_reduce is None else self._all_reduce(total)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_all_reduce": self._all_reduce}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if "_engines" not in vars(self):
-            self._forget()
+    def _keeps_count(self, parameter: Any, group: Group) -> bool:
+        return rounds_at_random(parameter, group)
 
 
-class _Total:
-    value = 0.0
-
-    def __call__(self, _: float) -> float:
-        return self.value
-
-
-def _squared_norm(grad: Any) -> float:
-    norm = torch.linalg.vector_norm(grad).item()
-    if norm == math.inf or grad.element_size() < 4:
-        norm = torch.linalg.vector_norm(grad, dtype=torch.float64).item()
-    return norm * norm
-
-
-def _renamed(group: State) -> State:
-    return {
-        "rho" if name == "alpha" and "centered" in group else name: v for name, v in group.items()
-    }
-
-
-class SGD(Optimizer):
-    """`fastslope.SGD`, in the place of `torch.optim.SGD`."""
-
-    core = rules.SGD
-    moment_names: ClassVar = {"velocity": "momentum_buffer"}
-
-
-class AdaGrad(Optimizer):
-    """`fastslope.AdaGrad`, in the place of `torch.optim.Adagrad`."""
+class Adagrad(Optimizer):
+    """`torch.optim.Adagrad`."""
 
     core = rules.AdaGrad
     moment_names: ClassVar = {"sum_of_squares": "sum"}
+    _like = torch.optim.Adagrad
+
+    def __init__(
+        self,
+        params: Any,
+        lr: Any = 1e-2,
+        lr_decay: float = 0,
+        weight_decay: float = 0,
+        initial_accumulator_value: float = 0,
+        eps: float = 1e-10,
+        foreach: bool | None = None,
+        *,
+        maximize: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(**_given(locals()))
+        for p, (_, index) in numbered(self.param_groups).items():  # torch's has state at once
+            group = self.param_groups[index]
+            self.state[p] = self._made(p, "", group, {}, ("step", "sum"), count_dtype([]))
+
+    def share_memory(self) -> None:
+        """Lets other processes update the same sums."""
+        for state in self.state.values():
+            state["sum"].share_memory_()
+
+    def _first_value(self, group: Mapping[str, Any]) -> float:
+        return checks.real("initial_accumulator_value", group["initial_accumulator_value"], 0)
+
+    def _core_options(self, group: Mapping[str, Any]) -> dict[str, Any]:
+        return super()._core_options(group) | {"initial_accumulator_value": 0.0}
+
+    def _gradient(self, grad: Any, group: Group) -> Any:
+        if group.options["weight_decay"]:
+            return _dense(self, grad, " together with weight_decay")
+        return super()._gradient(grad, group)
 
 
-class RMSProp(Optimizer):
-    """`fastslope.RMSProp`, in the place of `torch.optim.RMSprop`, whose `alpha` is `rho`."""
+class RMSprop(Optimizer):
+    """`torch.optim.RMSprop`. It also takes `bias_correction`, and `rho` for `alpha`."""
 
     core = rules.RMSProp
-    moment_names: ClassVar = {"mean_square": "square_avg", "velocity": "momentum_buffer"}
+    moment_names: ClassVar = {
+        "mean_square": "square_avg",
+        "velocity": "momentum_buffer",
+        "mean": "grad_avg",
+    }
+    _like = torch.optim.RMSprop
+
+    def __init__(
+        self,
+        params: Any,
+        lr: Any = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        momentum: float = 0,
+        centered: bool = False,
+        capturable: bool = False,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        differentiable: bool = False,
+        **options: Any,
+    ) -> None:
+        if "rho" in options and alpha not in (0.99, options["rho"]):
+            raise TypeError("rho is another name for alpha: give only one of them")
+        alpha = options.pop("rho", alpha)
+        super().__init__(**_given(locals()))
+
+    def _more_keys(self) -> tuple[str, ...]:
+        return ("alpha",)
+
+    def _respell(self, group: dict[str, Any]) -> None:
+        if "rho" in group:
+            group["alpha"] = group.pop("rho")
+
+    def _core_options(self, group: Mapping[str, Any]) -> dict[str, Any]:
+        rho = checks.real("alpha", group["alpha"], 0, 1, "[)")
+        return super()._core_options(group) | {"rho": rho}
+
+    def _gradient(self, grad: Any, group: Group) -> Any:
+        return _dense(self, grad)
 
 
 class Adam(Optimizer):
-    """`fastslope.Adam`, in the place of `torch.optim.Adam`."""
+    """`torch.optim.Adam`."""
 
     core = rules.Adam
     moment_names: ClassVar = {
@@ -233,9 +168,94 @@ class Adam(Optimizer):
         "mean_square": "exp_avg_sq",
         "largest_mean_square": "max_exp_avg_sq",
     }
+    _like = torch.optim.Adam
+
+    def __init__(
+        self,
+        params: Any,
+        lr: Any = 1e-3,
+        betas: tuple[Any, Any] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        decoupled_weight_decay: bool = False,
+        **options: Any,
+    ) -> None:
+        betas = tuple(betas) if hasattr(betas, "__len__") else betas
+        super().__init__(**_given(locals()))
+
+    def _more_keys(self) -> tuple[str, ...]:
+        return ("decoupled_weight_decay",)
+
+    def _gradient(self, grad: Any, group: Group) -> Any:
+        return _dense(self, grad, "; SparseAdam does")
 
 
 class AdamW(Adam):
-    """`fastslope.AdamW`, in the place of `torch.optim.AdamW`."""
+    """`torch.optim.AdamW`."""
 
     core = rules.AdamW
+    _like = torch.optim.AdamW
+
+    def __init__(
+        self,
+        params: Any,
+        lr: Any = 1e-3,
+        betas: tuple[Any, Any] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(**_given(locals()), decoupled_weight_decay=True)
+
+    def _completed(self, saved: State, live: State) -> State:
+        return super()._completed(saved, live) | {"decoupled_weight_decay": True}
+
+
+class SparseAdam(Optimizer):
+    """`torch.optim.SparseAdam`."""
+
+    core = rules.SparseAdam
+    moment_names = Adam.moment_names
+    _like = torch.optim.SparseAdam
+
+    def __init__(
+        self,
+        params: Any,
+        lr: Any = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        maximize: bool = False,
+        **options: Any,
+    ) -> None:
+        if "weight_decay" in options:
+            raise TypeError("SparseAdam has no option 'weight_decay'")
+        super().__init__(**_given(locals()))
+
+    def _core_options(self, group: Mapping[str, Any]) -> dict[str, Any]:
+        """To torch's, a group's `weight_decay` means nothing."""
+        return super()._core_options(group) | {"weight_decay": 0.0}
+
+    def _gradient(self, grad: Any, group: Group) -> Any:
+        if grad.layout is torch.strided:
+            raise RuntimeError("SparseAdam does not support dense gradients; Adam does")
+        return super()._gradient(grad, group)
+
+    def state_dict(self) -> State:
+        """With plain numbers for counts, as torch's has."""
+        saved = super().state_dict()
+        counted = {k: {**s, "step": int(s["step"])} for k, s in saved["state"].items() if s}
+        return {**saved, "state": saved["state"] | counted}

@@ -68,33 +68,40 @@ def _drivers() -> tuple[Any, Any]:
     return serial, kernel(_threaded, nogil=True, parallel=True)
 
 
+def threaded_or_not(size: int) -> Callable[[int, float], None]:
+    """What runs a job on this many elements."""
+    serial, threaded = _drivers()
+    if size >= _THREADS_ALWAYS_FROM:
+        return functools.partial(threads.run, serial, threaded)
+    return threads.Faster(serial, threaded).run if size >= _THREADS_FROM else serial
+
+
+class Job:
+    """Shares of chunks, as the drivers read them. The last share runs after all others."""
+
+    def __init__(self, shares: list[list[Any]], totals: Array | None) -> None:
+        chunks = np.array([chunk for share in shares for chunk in share], np.int64)
+        firsts = address_of(chunks) + 8 * _CHUNK_WORDS * np.cumsum([0, *map(len, shares)])
+        sums = np.zeros((len(shares), _SUM_BYTES), np.uint8)
+        self.totals = np.zeros(2) if totals is None else totals
+        job = np.array([len(shares) - 1, *map(address_of, (firsts, sums, self.totals))], np.int64)
+        self.address, self._memory = address_of(job), (chunks, firsts, sums, job)
+
+
 class Launch:
     """Runs each plan on its rows of a table. Their sums of squares go to `totals`."""
 
     def __init__(
         self, table: Table, plans: Sequence[tuple[Plan, list[int]]], totals: Array | None
     ) -> None:
-        work = sorted(
-            (row, compiled(source(plan, table.columns)).address)
-            for plan, rows in plans
-            for row in rows
-        )
+        functions = [(compiled(source(plan, table.columns)).address, rows) for plan, rows in plans]
+        work = sorted((row, function) for function, rows in functions for row in rows)
         shares = _shares([(table.row_address(row), table.sizes[row], f) for row, f in work])
-        chunks = np.array([chunk for share in shares for chunk in share], np.int64)
-        firsts = address_of(chunks) + 8 * _CHUNK_WORDS * np.cumsum([0, *map(len, shares)])
-        sums = np.zeros((len(shares), _SUM_BYTES), np.uint8)
-        totals = np.zeros(2) if totals is None else totals
-        job = np.array([len(shares) - 1, *map(address_of, (firsts, sums, totals))], np.int64)
-        self._memory = table, chunks, firsts, sums, totals, job
-        self._job, total, (serial, threaded) = address_of(job), sum(table.sizes), _drivers()
-        self._drive: Callable[[int, float], None] = serial
-        if total >= _THREADS_ALWAYS_FROM:
-            self._drive = functools.partial(threads.run, serial, threaded)
-        elif total >= _THREADS_FROM:
-            self._drive = threads.Faster(serial, threaded).run
+        self._memory = table, Job(shares, totals)
+        self.job, self._drive = self._memory[1].address, threaded_or_not(sum(table.sizes))
 
     def run(self, argument: float, source: Any) -> None:
-        self._drive(self._job, argument)
+        self._drive(self.job, argument)
 
 
 def _shares(arrays: list[tuple[int, int, int]]) -> list[list[tuple[int, ...]]]:

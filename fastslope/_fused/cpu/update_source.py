@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numba
@@ -16,6 +16,9 @@ from fastslope._fused.buffers import ROW_MULTIPLE
 from fastslope._fused.cpu import halves
 from fastslope._fused.layout import HALVES, ITEMSIZE
 from fastslope._fused.plan import Access, Loop, Plan
+
+ROW_COLUMNS, ROW_SHARES = ("grad", "rows", "count", "width"), 8
+_ROWS_AHEAD = 4
 
 _NAMES = {
     **vars(math),
@@ -36,34 +39,67 @@ _NAMES = {
 
 def source(plan: Plan, columns: Sequence[str]) -> str:
     """A chunk is the address of an array's row in the table, a range, and whether to count."""
+    lines = _body(plan, columns, lambda loop: ["for i in range(start, stop):"])
+    if not plan.sums:
+        lines.append("interleave_loops_above()")
+    if plan.counts:
+        lines += ["if word(chunk, 3):", *(f"    {cell} = {new}" for cell, new in plan.counts)]
+    return _function(lines)
+
+
+def row_source(plan: Plan, columns: Sequence[str]) -> str:
+    """For `count` distinct `rows` of one `width`, whose gradients lie end to end.
+
+    A chunk's range is in `ROW_SHARES`ths of them.
+    """
+
+    def heading(loop: Loop) -> Iterator[str]:
+        sizes = {access.operand: ITEMSIZE[access.dtype] for access in loop.accesses}
+        yield f"for k in range(count_at * start // {ROW_SHARES}, count_at * stop // {ROW_SHARES}):"
+        yield "    first = word(rows_at, k) * width_at"
+        yield f"    ahead = word(rows_at, min(k + {_ROWS_AHEAD}, count_at - 1)) * width_at"
+        for operand, size in sizes.items():
+            if operand == "grad":
+                address = f"grad_at + (k * width_at - first) * {size}"
+                yield f"    grad_p = pointer({address}, {loop.real})"
+            else:
+                yield f"    prefetch({operand}_at + ahead * {size}, width_at * {size})"
+        yield "    for i in range(first, first + width_at):"
+
+    return _function(_body(plan, columns, heading))
+
+
+def _function(lines: list[str]) -> str:
+    return "(chunk, argument, sums):\n" + "".join(f"    {line}\n" for line in lines)
+
+
+def _body(plan: Plan, columns: Sequence[str], heading: Callable[[Loop], Any]) -> list[str]:
     lines = ["row, start, stop = word(chunk, 0), word(chunk, 1), word(chunk, 2)"]
     lines += [f"{name}_at = word(row, {index})" for index, name in enumerate(columns)]
     lines += [f"{name} = pointer({name}_at, {dtype})" for name, dtype in plan.cells.items()]
     lines += [f"{name} = {text}" for name, text, _ in plan.scalars]
     for loop in plan.loops:
-        lines += [f"if {loop.when}:", *(f"    {line}" for line in _loop(loop, plan.noise))]
-    if not plan.sums:
-        lines.append("interleave_loops_above()")
-    if plan.counts:
-        lines += ["if word(chunk, 3):", *(f"    {cell} = {new}" for cell, new in plan.counts)]
-    return "(chunk, argument, sums):\n" + "".join(f"    {line}\n" for line in lines)
+        inner = _loop(loop, plan.noise, list(heading(loop)))
+        lines += [f"if {loop.when}:", *(f"    {line}" for line in inner)]
+    return lines
 
 
-def _loop(loop: Loop, noise: Sequence[str]) -> Iterator[str]:
+def _loop(loop: Loop, noise: Sequence[str], heading: list[str]) -> Iterator[str]:
     for name, scalar, boolean in loop.constants:
         yield f"{name} = {scalar if boolean else f'{loop.real}({scalar})'}"
     yield from dict.fromkeys(map(_pointer, loop.accesses))
     for index, store in enumerate(loop.rounded if noise else ()):
         yield f"{store.operand}_key = noise_key({', '.join(noise)}, index_at, {index})"
     yield from (f"sum{index} = 0.0" for index in range(len(loop.squares)))
-    yield "for i in range(start, stop):"
+    yield from heading
+    indent = " " * (heading[-1].index("for") + 4)
     for line in loop.body:
         if isinstance(line, Access):
-            yield f"    {_access(line, loop.real, bool(noise))}"
+            yield f"{indent}{_access(line, loop.real, bool(noise))}"
         else:
-            yield f"    {line.name} = {line.text}"
+            yield f"{indent}{line.name} = {line.text}"
     for index, value in enumerate(loop.squares):
-        yield f"    sum{index} = add_square(sum{index}, {value})"
+        yield f"{indent}sum{index} = add_square(sum{index}, {value})"
     yield from (f"pointer(sums, float64)[{i}] += sum{i}" for i in range(len(loop.squares)))
 
 

@@ -1,29 +1,28 @@
 """An average's memory, for weights of one layout."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastslope._core import checks
 from fastslope._core.devices import CPU, Array
-from fastslope._core.interop import is_tensor
 from fastslope._core.state import Commit, Saveable, State, together
-from fastslope._fused.buffers import Buffer, Counters, Part
-from fastslope._fused.layout import ITEMSIZE, Layout, Slot, Structure, address_of, as_bits, working
+from fastslope._fused.buffers import Buffer, Counters, Part, saved
+from fastslope._fused.layout import ITEMSIZE, Layout, Slot, address_of, as_bits, float_view, working
+from fastslope._fused.nest import Structure
 from fastslope._fused.runner import Runner
-from fastslope._fused.weights import announce_writes, checked_view, place, set_aside
 from fastslope._optim.averages import arithmetic
 
 
 class Weighting(NamedTuple):
-    """When snapshots are taken and how they are weighted. A decay of 1 gives equal weights."""
+    """When snapshots are taken. Each multiplies the weights of the earlier ones by `decay`."""
 
     start: int = 0
     every: int = 1
     decay: float = 1.0
-    corrected: bool = True
+    first_weight: float = 1.0
+    later_weight: float = 1.0
 
 
 class Accumulator(Saveable):
@@ -32,19 +31,22 @@ class Accumulator(Saveable):
         reals = [working(slot.dtype) for slot in layout.slots]
         with layout.device.active():
             self.counters = Counters("updates", layout, 1)
+            masses = Counters("masses", layout, 2, np.float64)
             self._settings = layout.device.xp.zeros(len(weighting))
             name = "snapshots" if window else "recent"
             buffers = {name: Buffer(name, layout, reals, window)}
             if window or "float32" in reals:
                 buffers["earlier"] = Buffer("earlier", layout, ["float64"] * len(reals))
+        self._weighting = Weighting(0, 0, 0, 0, 0)
         self.follow(weighting)
-        self._buffers = buffers
+        self._memory = buffers, masses
         # With a window, `earlier` is only room to compute the value in.
-        kept = {"snapshots": buffers["snapshots"]} if window else buffers
+        kept = {"snapshots": buffers["snapshots"]} if window else {**buffers, "masses": masses}
         self.parts: dict[str, Part] = {"updates": self.counters, **kept}
         self.operands: dict[str, Any] = {
             "average_settings": address_of(self._settings),
             "average_counters": self.counters.addresses,
+            "masses": masses.addresses,
             **{name: buffer.addresses for name, buffer in buffers.items()},
         }
         plans = functools.partial(arithmetic.read_plans, window)
@@ -52,52 +54,45 @@ class Accumulator(Saveable):
 
     def follow(self, weighting: Weighting) -> None:
         with self.layout.device.active():
-            self._settings[...] = self.layout.device.xp.asarray(np.array(weighting, np.float64))
+            for index, (old, new) in enumerate(zip(self._weighting, weighting, strict=True)):
+                if new != old:
+                    self._settings[index] = new
+        self._weighting = weighting
 
     def updater(self, always_due: bool) -> Runner:
         plans = functools.partial(arithmetic.update_plans, self._window, always_due)
         return Runner(self.layout, self.operands, ["weights"], plans)
 
-    def value(self, count: int) -> Any:
-        structure, slots, device = self.layout
+    def value(self, count: int) -> list[Array]:
+        _, slots, device = self.layout
         with device.active():
             out = [slot.shaped(device.xp.empty(slot.size, working(slot.dtype))) for slot in slots]
-        self._read_into(tuple(out), count)
-        return structure.pack(out)
+        self.read_into(tuple(out), count)
+        return out
 
-    def swap_into(self, weights: Any, count: int) -> Callable[[], None]:
-        """Writes the average to the weights, and returns the action that puts them back."""
-        given, device = self.layout.structure.items("weights", weights), self.layout.device
-        originals = self._bits(given)
-        with device.active(given[0]):
-            backups = [bits.copy() for bits in originals]
-        self._read_into(given, count)
-        # An average swapped in over another leaves the first backups as the true values.
-        pairs = zip(map(place, originals), backups, strict=True)
-        ours = {key: backup for key, backup in pairs if key not in set_aside}
-        set_aside.update(ours)
-
-        def swap_back() -> None:
-            for key in ours:
-                del set_aside[key]
-            targets = self._bits(given)  # anew, in case their owner has moved them
-            with device.active(given[0]):
-                for target, backup in zip(targets, backups, strict=True):
-                    target[...] = backup
-            announce_writes(list(filter(is_tensor, given)))
-
-        return swap_back
-
-    def _bits(self, given: tuple[Any, ...]) -> list[Array]:
-        views = [checked_view(self.layout, "weights", i, a, True) for i, a in enumerate(given)]
-        return [as_bits(view) for view, _ in views]
-
-    def _read_into(self, out: tuple[Any, ...], count: int) -> None:
+    def read_into(self, out: tuple[Any, ...], count: int) -> None:
         for snapshot in range(1, count + 1) if self._window else [1]:
             self._reader.run(out, float(snapshot))
 
     def _state(self) -> State:
         return self.layout.described() | {name: part._state() for name, part in self.parts.items()}
+
+    def extended(self, layout: Layout, given: Sequence[Any]) -> State:
+        """The state, with further arrays that are taken to have always been as they are."""
+        known, state = len(self.layout.slots), self._state()
+        structure = self.layout.structure
+        Layout(structure, layout.slots[:known], layout.device).require(state, "the average")
+        bits = [as_bits(float_view("weights", item)[0]) for item in given[known:]]
+        arrays = saved(layout.device, bits, layout.dtypes[known:])
+        for name in state.keys() & {"updates", "masses"}:
+            state[name] = np.pad(state[name], [(0, len(arrays)), (0, 0)], "edge")
+        if self._window:
+            state["snapshots"] += [np.broadcast_to(a, (self._window, *a.shape)) for a in arrays]
+        else:
+            earlier = state.get("earlier", state["recent"]) + arrays
+            state["earlier"] = [np.asarray(array, np.float64) for array in earlier]
+            state["recent"] += arrays
+        return state | layout.described()
 
     def _prepare(self, state: Mapping[str, Any] | None) -> Commit:
         """None is the state of an average that has seen nothing."""
@@ -120,8 +115,7 @@ def saved_layout(state: Mapping[str, Any]) -> Layout:
         if list(array.shape[windowed:]) != shape or dtype not in ITEMSIZE:
             raise ValueError("state's arrays do not have the shapes and dtypes that it lists")
         slots.append(Slot(array.shape[windowed:], dtype, tuple(range(len(shape)))))
-    kind = checks.choice("state's structure", state["structure"], ("array", "list", "dict"))
-    keys = tuple(state["keys"])
-    if not 0 < len(slots) == len(keys) == len(set(keys)) or (kind == "array" and len(keys) > 1):
+    structure = Structure.from_described(state)
+    if not 0 < len(slots) == structure.size:
         raise ValueError("state's keys do not match its arrays")
-    return Layout(Structure(kind, keys), tuple(slots), CPU)
+    return Layout(structure, tuple(slots), CPU)

@@ -3,8 +3,11 @@
 In float32, one accumulator stalls once its rate falls below the rounding error. So `recent`
 averages one block of snapshots only, and at the end of each block is folded into `earlier`, which
 is float64. Other updates touch no more memory than a plain average would.
+
+A mass is the sum of some snapshots' weights. Masses are kept, so that the decay may change.
 """
 
+import math
 from typing import Any
 
 from fastslope import ops
@@ -17,7 +20,8 @@ from fastslope._optim.pipeline import Averaging, both, flushed
 BLOCK = 64  # part of the state format
 
 _UPDATES = Cell("average_counters", 0)
-_START, _EVERY, _DECAY, _CORRECTED = (Cell("average_settings", index) for index in range(4))
+_START, _EVERY, _DECAY, _FIRST, _LATER = (Cell("average_settings", index) for index in range(5))
+_TOTAL_MASS, _RECENT_MASS = Cell("masses", 0), Cell("masses", 1)
 
 
 def _floor(x: Any) -> Any:
@@ -28,28 +32,18 @@ def _snapshots(updates: Any) -> Any:
     return _floor(ops.maximum(updates - _START, 0) / _EVERY)
 
 
-def _share(last: Any, count: Any) -> Any:
-    """The weight of the `last` snapshots in an average of `count`."""
-    mass = 1 - _DECAY**last
-    exponential = ops.where(_CORRECTED, mass / (1 - _DECAY**count), mass)
-    return ops.where(count <= last, 1, ops.where(_DECAY < 1, exponential, last / count))
-
-
 def _in_block(count: Symbol, real: str) -> Any:
     """How many of `count` snapshots `recent` covers. In float64 there is one endless block."""
     return count if real == "float64" else count - BLOCK * _floor((count - 1) / BLOCK)
 
 
 def _towards(old: Any, new: Any, share: Any, real: str) -> Any:
-    return ops.where(share >= 1, new, flushed(old + (new - old) * share, real))
+    finite = ops.where(abs(old) < math.inf, old, 0.0)  # an infinity, as in a mask, must stay one
+    return ops.where(share >= 1, new, flushed(old + (new - finite) * share, real))
 
 
-def _folded(count: Symbol, real: str) -> Any:
-    recent = Element("recent", real)
-    if real == "float64":
-        return recent
-    earlier = Element("earlier", "float64")
-    return _towards(earlier, recent, _share(_in_block(count, real), count), "float64")
+def _folded(share: Any) -> Any:
+    return _towards(Element("earlier", "float64"), Element("recent", "float32"), share, "float64")
 
 
 def averaging(dtype: str, go: Any, window: int | None, always_due: bool) -> Averaging:
@@ -59,11 +53,18 @@ def averaging(dtype: str, go: Any, window: int | None, always_due: bool) -> Aver
     if window is not None:
         slot = Element("snapshots", real, _ring_row(count, window))
         return Averaging(due, lambda w: [(slot, w)], [], counts)
-    recent, in_block = Element("recent", real), _in_block(count, real)
-    rate = _share(1, count) / _share(in_block, count)
-    ends_block = real != "float64" and both(both(go, due), in_block == BLOCK)
-    fold = Sweep(ends_block, "float64", [(Element("earlier", "float64"), _folded(count, real))])
-    return Averaging(due, lambda w: [(recent, _towards(recent, w, rate, real))], [fold], counts)
+    recent, in_block, taken = Element("recent", real), _in_block(count, real), both(go, due)
+    weight = ops.where(count > 1, _LATER, _FIRST)
+    total = _DECAY * _TOTAL_MASS + weight
+    mass = ops.where(in_block > 1, _DECAY * _RECENT_MASS, 0.0) + weight
+    counts += [
+        (cell, ops.where(taken, new, cell))
+        for cell, new in ((_TOTAL_MASS, total), (_RECENT_MASS, mass))
+    ]
+    ends_block = real != "float64" and both(taken, in_block == BLOCK)
+    fold = Sweep(ends_block, "float64", [(Element("earlier", "float64"), _folded(mass / total))])
+    share = weight / mass
+    return Averaging(due, lambda w: [(recent, _towards(recent, w, share, real))], [fold], counts)
 
 
 def _ring_row(count: Any, window: int) -> Any:
@@ -84,14 +85,15 @@ def read_plans(window: int | None, dtype: str, out: str) -> list[Plan]:
     if window is not None:
         kept = ops.minimum(count, window)
         snapshot = Element("snapshots", real, _ring_row(count - kept + ARGUMENT, window))
-        mean = _towards(earlier, snapshot, _share(1, ARGUMENT), "float64")
+        mass = ops.where(_DECAY < 1, (1 - _DECAY**ARGUMENT) / (1 - _DECAY), ARGUMENT)
+        mean = _towards(earlier, snapshot, 1 / mass, "float64")
         sweeps = [
             Sweep(kept > ARGUMENT, "float64", [(earlier, mean)]),
             Sweep(kept == ARGUMENT, "float64", [(target, mean)]),
         ]
         return [Plan(sweeps)]
     if real == "float64":
-        return [Plan([Sweep(True, real, [(target, _folded(count, real))])])]
+        return [Plan([Sweep(True, real, [(target, Element("recent", real))])])]
     just_folded = _in_block(count, real) == BLOCK
-    value = ops.where(just_folded, earlier, _folded(count, real))
+    value = ops.where(just_folded, earlier, _folded(_RECENT_MASS / _TOTAL_MASS))
     return [Plan([Sweep(True, "float64", [(target, value)])])]

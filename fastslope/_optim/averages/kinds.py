@@ -13,10 +13,15 @@ def _read_only(name: str) -> Any:
     return property(lambda average: average._options[name])
 
 
+def _settable(name: str) -> Any:
+    return _read_only(name).setter(lambda average, value: average._configure(**{name: value}))
+
+
 class EMA(Average):
     """The exponential moving average from zero, divided by `1 - decay^t`.
 
     Without `bias_correction` it starts from the first weights instead, as torch's does.
+    `decay` may be set between updates.
 
     >>> import numpy as np
     >>> average = EMA(0.5)
@@ -27,7 +32,7 @@ class EMA(Average):
     """
 
     _always_due = True
-    decay, bias_correction = _read_only("decay"), _read_only("bias_correction")
+    decay, bias_correction = _settable("decay"), _read_only("bias_correction")
 
     def __init__(self, decay: float, *, bias_correction: bool = True) -> None:
         super().__init__(decay=decay, bias_correction=bias_correction)
@@ -40,7 +45,8 @@ class EMA(Average):
         }
 
     def _weighting(self) -> Weighting:
-        return Weighting(decay=self.decay, corrected=self.bias_correction)
+        later = 1 - self.decay
+        return Weighting(0, 1, self.decay, later if self.bias_correction else 1.0, later)
 
 
 class Polyak(Average):
@@ -82,7 +88,7 @@ class SWA(Average):
     """
 
     start, every = _read_only("start"), _read_only("every")
-    window, decay = _read_only("window"), _read_only("decay")
+    window, decay = _read_only("window"), _settable("decay")
 
     def __init__(
         self,
