@@ -13,7 +13,7 @@ from fastslope._core.state import Commit, Field, State, together, value
 class Piloting(Callback):
     """Makes an `Autopilot` when a run begins, and lets go of it and its snapshots at the stop."""
 
-    __slots__ = ("_first_lr", "_pilot", "_pilot_state", "_step", "_total", "_trained")
+    __slots__ = ("_first_lr", "_loaded", "_pilot", "_step", "_total", "_trained")
     _saved: ClassVar[Mapping[str, Field]] = {
         "events": EVENTS,
         "first_lr": value("_first_lr", checks.real, 0),
@@ -30,7 +30,7 @@ class Piloting(Callback):
         lr = checks.real("min_lr", options.get("min_lr") or 1.0, 0)
         Autopilot(lr=lr, **{**idle, **self._pilot_options()})  # checks the options
         self._pilot: Autopilot | None = None
-        self._pilot_state: Mapping[str, Any] | None = None  # loaded before the run has begun
+        self._loaded: State | None = None  # a pilot's state, until the run begins
         self._first_lr, self._step, self._total = 0.0, 0, 0  # a total of 0 is no budget
         self._trained = False  # whether a checkpoint may hold more than a trial's weights
 
@@ -50,33 +50,30 @@ class Piloting(Callback):
         super()._begin(training, step, total)
         total = min(filter(None, (total, self._options.get("steps"))), default=0)
         resumes = bool(step and self._step) and total == self._total
-        state = self._state()["pilot"] if resumes else None
-        self._pilot = self._pilot_state = None
+        state, self._pilot, self._loaded = self._pilot_state() if resumes else None, None, None
         if not resumes:
             training.set_groups(training.peaks)
         training.override_schedulers()
         if not resumes:
             self._start(step, total)
-        if not self.done:
-            # The last validation comes after the last step, and its weights may be the best.
-            budget = max(total - step, 1) + bool(self._monitor) if total else None
-            options = {**self._pilot_options(), "steps": budget}
-            self._pilot = Autopilot(training, all_reduce=training.all_reduce, **options)
-            if state is not None:
-                self._pilot.load_state_dict(state)
+        elif state is not None:  # which brings the options; with these the rates stay as loaded
+            given = {name: self._options.get(name) for name in ("save", "restore")}
+            self._pilot = Autopilot(training, restarts=0, all_reduce=training.all_reduce, **given)
+            self._pilot.load_state_dict(state)
 
     def _start(self, step: int, total: int) -> None:
+        training = self._training
         if step:
-            logger.warning(
-                "Autopilot has no state for step %d of this budget, so it starts anew from these "
-                "weights",
-                step,
-            )
-        annealed = self.done and math.isclose(self._training.lr, self._events[-1].lr, rel_tol=1e-6)
+            logger.warning("Autopilot has no state for this budget, so it starts anew from here")
+        annealed = self.done and math.isclose(training.lr, self._events[-1].lr, rel_tol=1e-6)
         if self._first_lr and (step or annealed):
-            self._training.lr = self._first_lr
-        self._events, self._first_lr = [], self._training.lr
+            training.lr = self._first_lr
+        self._events, self._first_lr = [], training.lr
         self._step, self._total, self._trained = step, total, bool(step)
+        # The last validation comes after the last step, and its weights may be the best.
+        budget = max(total - step, 1) + bool(self._monitor) if total else None
+        options = {**self._pilot_options(), "steps": budget}
+        self._pilot = Autopilot(training, all_reduce=training.all_reduce, **options)
 
     def _take(self, loss: float) -> None:
         if self._pilot is not None:
@@ -116,9 +113,11 @@ class Piloting(Callback):
         self._finish_if_spent()
         super()._end()
 
+    def _pilot_state(self) -> State | None:
+        return self._loaded if self._pilot is None else self._pilot.state_dict()
+
     def _state(self) -> State:
-        pilot = self._pilot_state if self._pilot is None else self._pilot.state_dict()
-        return {**super()._state(), "pilot": pilot}
+        return {**super()._state(), "pilot": self._pilot_state()}
 
     def _prepare(self, state: Mapping[str, Any]) -> Commit:
         """The pilot's own state can be checked only against a model."""
@@ -127,6 +126,6 @@ class Piloting(Callback):
             return together(super()._prepare(state), self._pilot._checked(saved))
 
         def adopt() -> None:
-            self._pilot, self._pilot_state = None, saved
+            self._pilot, self._loaded = None, saved
 
         return together(super()._prepare(state), adopt)
