@@ -1,4 +1,4 @@
-"""The Trainer example from three rates, beside a grid of tuned runs: `python -m bench.fine_tune`."""
+"""The Trainer example from three rates, beside tuned runs: `python -m bench.fine_tune`."""
 
 import argparse
 import runpy

@@ -188,7 +188,7 @@ class _Hooks(Callback, keras.callbacks.Callback):
         raise NotImplementedError
 
     def _may_replace(self, file: Any) -> bool:
-        return not os.path.exists(file) or self._may_save()
+        return not os.path.exists(file) or self._may_save(alone=True)
 
     def _guard_checkpoints(self) -> None:
         """A callback cannot reach the others, so it is the model that declines to overwrite."""

@@ -33,8 +33,8 @@ class _Fit(TorchTraining):
         self.last_loss: float | None = None
         self.savers = [c for c in trainer.checkpoint_callbacks if hasattr(c, "save_top_k")]
         self._settings: list[tuple[Any, int, Any]] = []
-        if schedulers and not self.global_step:  # a schedule by epoch will not move for a while
-            self.warming_up = max(self.rates) < max(self.tops)
+        if not self.global_step:
+            self.expect_warm_up()
 
     def allow_checkpoints(self, allowed: bool) -> None:
         for saver, save_top_k, save_last in self._settings:
@@ -106,8 +106,7 @@ class _Hooks(Callback, pytorch.Callback):
             return
         fit.allow_checkpoints(True)
         savers = [saver for saver in fit.savers if getattr(saver, "save_on_exception", False)]
-        fit.all_reduce = None  # the other ranks may never get here
-        if savers and not self._may_save():
+        if savers and not self._may_save(alone=True):  # the other ranks may never get here
             for saver in savers:
                 saver._last_global_step_saved = trainer.global_step
         Callback._end(self)

@@ -30,7 +30,7 @@ class _Run(TorchTraining):
     covers_frozen = False  # under LoRA they are nearly the whole model
 
     def __init__(self) -> None:
-        call = next(names for names in callers(Trainer) if "resume_from_checkpoint" in names)
+        call = _training_call()
         self.trainer = trainer = call["self"]
         self.checkpoint = call["resume_from_checkpoint"]
         distributed = trainer.args.world_size > 1
@@ -89,7 +89,7 @@ class _Hooks(Callback, TrainerCallback):
 
     def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any, **others: Any) -> None:
         run = self._training
-        if run is None or not self._monitor:
+        if not (self._monitor and run and _training_call()):  # an exception may have ended the run
             return
         # Each of several evaluation sets is reported on its own.
         if self._monitor in metrics or not isinstance(run.trainer.eval_dataset, dict):
@@ -173,6 +173,10 @@ class AutopilotCallback(_Hooks, Piloting):
         if is_checkpoint and not args.save_only_model and (args.should_save or run.is_sharded):
             Path(output_dir).mkdir(parents=True, exist_ok=True)
             save(_state_file(run, output_dir), autopilot=self)
+
+
+def _training_call() -> dict[str, Any]:
+    return next((names for names in callers(Trainer) if "resume_from_checkpoint" in names), {})
 
 
 def _state_file(run: _Run, checkpoint: Any) -> Path:

@@ -3,6 +3,7 @@
 An epoch is 20 batches, and ends with a checkpoint, of which only the last is kept.
 """
 
+import json
 import math
 import os
 from dataclasses import dataclass, field
@@ -45,6 +46,14 @@ class Run:
         return x * math.nan if batch in self.spoilt else x
 
 
+def killed_at(last):
+    def act(batch):
+        if batch == last:
+            raise InterruptedError
+
+    return act
+
+
 def torch_parts(run):
     import torch
 
@@ -54,7 +63,11 @@ def torch_parts(run):
     optimizer.register_step_pre_hook(
         lambda optimizer, *_: run.rates.append([group["lr"] for group in optimizer.param_groups])
     )
-    return weights, optimizer, lambda x, y: ((x @ weights[0]).tanh() @ weights[1] - y).square().mean()
+    return (
+        weights,
+        optimizer,
+        lambda x, y: ((x @ weights[0]).tanh() @ weights[1] - y).square().mean(),
+    )
 
 
 def lightning(run):
@@ -65,7 +78,12 @@ def lightning(run):
 
     class Model(pytorch.LightningModule):
         def training_step(self, batch, index):
-            return loss(run.inputs(batch[0], self.current_epoch * BATCHES + index), batch[1])
+            return loss(
+                run.inputs(
+                    batch[0], self.current_epoch * self.trainer.num_training_batches + index
+                ),
+                batch[1],
+            )
 
         def validation_step(self, batch):
             self.log("val_loss", loss(*batch))
@@ -89,7 +107,11 @@ def lightning(run):
         enable_progress_bar=False,
         enable_model_summary=False,
         num_sanity_val_steps=0,
-        **({"plugins": pytorch.plugins.MixedPrecision("16-mixed", "cpu", scaler)} if run.half else {}),
+        **(
+            {"plugins": pytorch.plugins.MixedPrecision("16-mixed", "cpu", scaler)}
+            if run.half
+            else {}
+        ),
         **run.options,
     )
     data = torch.utils.data.TensorDataset(torch.tensor(X), torch.tensor(Y))
@@ -129,7 +151,9 @@ def transformers(run):
     model, data = Model(), [{"x": x, "labels": y} for x, y in zip(X, Y.tolist(), strict=True)]
     model.weights = weights
     parts = {"optimizers": (optimizer, None), "callbacks": [run.callback]}
-    trainer = run.trainer = Trainer(model, arguments, train_dataset=data, eval_dataset=data, **parts)
+    trainer = run.trainer = Trainer(
+        model, arguments, train_dataset=data, eval_dataset=data, **parts
+    )
     trainer.remove_callback(PrinterCallback)
     scaler = torch.amp.GradScaler("cpu", 256.0) if run.half else None
     trainer.accelerator.scaler = scaler  # which it makes by itself only on a GPU
@@ -160,8 +184,12 @@ def keras(run):
                 run.rates.append([float(self.model.optimizer.learning_rate.value)])
 
     x = np.tile(X, (run.epochs, 1))
-    for batch in run.spoilt:
-        x[batch * SIZE] = math.nan
+    backup = run.folder / "backup"
+    epochs_done = (
+        run.resume and json.loads((backup / "training_metadata.json").read_text())["epoch"]
+    )
+    for batch in run.spoilt:  # a resumed fit reads its data from the start
+        x[(batch - epochs_done * BATCHES) * SIZE] = math.nan
     others = [callbacks.LearningRateScheduler(lambda epoch: 1.0), Probe()]
     history = model.fit(
         x,
@@ -169,7 +197,7 @@ def keras(run):
         SIZE,
         run.epochs,
         0,
-        [callbacks.BackupAndRestore(run.folder / "backup"), run.callback, *others],
+        [callbacks.BackupAndRestore(backup), run.callback, *others],
         validation_data=(X, Y),
         validation_batch_size=len(X),
         steps_per_epoch=BATCHES,

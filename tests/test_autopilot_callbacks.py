@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests import piloted_runs
-from tests.piloted_runs import Run
+from tests.piloted_runs import Run, killed_at
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 UNTRAINED = Run(None, None, weights=piloted_runs.FIRST).loss
@@ -26,14 +26,6 @@ def fit(request, tmp_path):
 
     fit.callback, fit.framework = callback, request.param
     return fit
-
-
-def killed_at(last):
-    def act(batch):
-        if batch == last:
-            raise InterruptedError
-
-    return act
 
 
 def kinds(run):
@@ -120,14 +112,20 @@ def test_doubtful_weights_displace_no_checkpoint(fit, tmp_path, state, monkeypat
     good = saved()
     if state == "diverging":
         monkeypatch.setattr(piloted_runs, "Y", piloted_runs.Y + 100)
-        monkeypatch.setattr("fastslope._control.autopilot.decider.Decider._on_failure", lambda *_: None)
+        monkeypatch.setattr(
+            "fastslope._control.autopilot.decider.Decider._on_failure", lambda *_: None
+        )
     with pytest.raises(InterruptedError):
         fit(resume=True, epochs=10 if state == "diverging" else 12, act=killed_at(81))
     assert good and saved() == good
 
 
 def test_bad_options_are_refused_at_once(fit):
-    for options, error in [({"steps": 0}, ValueError), ({"lr": 0.1}, TypeError), ({"x": 1}, TypeError)]:
+    for options, error in [
+        ({"steps": 0}, ValueError),
+        ({"lr": 0.1}, TypeError),
+        ({"x": 1}, TypeError),
+    ]:
         with pytest.raises(error, match=next(iter(options))):
             fit.callback(**options)
 
@@ -159,7 +157,9 @@ def test_setups_that_cannot_be_rolled_back_are_refused_at_the_start(tmp_path, mo
             run.trainer.is_deepspeed_enabled = True
 
     run = Run(tmp_path, AutopilotCallback())
-    monkeypatch.setattr("transformers.trainer.DEFAULT_CALLBACKS", [transformers.DefaultFlowCallback, Deep])
+    monkeypatch.setattr(
+        "transformers.trainer.DEFAULT_CALLBACKS", [transformers.DefaultFlowCallback, Deep]
+    )
     with pytest.raises(ValueError, match="DeepSpeed"):
         piloted_runs.transformers(run)
     assert run.rates == []

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 from datetime import timedelta
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -14,10 +15,12 @@ import numpy as np
 import pytest
 
 import fastslope as fs
+from tests import piloted_runs
+from tests.torch_models import through_a_file, torch
 
-torch = pytest.importorskip("torch")
 ft = pytest.importorskip("fastslope.torch")
 
+FRAMEWORKS = ("transformers", "keras", "lightning")
 GRADS = np.random.default_rng(0).normal(size=(6, 10)) * np.repeat([1, 10], 5)
 GRADS[3, 7] = math.nan
 # Alone, one rank would see a fall and the other a rise.
@@ -32,8 +35,8 @@ def steps_of(events):
 def one_rank_has_nan(rank):
     weights, model = np.ones(1), torch.nn.Linear(1, 1)
     start = model.weight.item()
-    core = fs.Autopilot(fs.SGD(weights, 0.1), all_reduce=ft.all_reduce)
-    adapter = ft.Autopilot(model, torch.optim.SGD(model.parameters(), 0.1))
+    core = fs.Autopilot(fs.SGD(weights, 0.1), restarts=0, all_reduce=ft.all_reduce)
+    adapter = ft.Autopilot(model, torch.optim.SGD(model.parameters(), 0.1), restarts=0)
     for step in range(1, 6):
         weights += 1
         model.weight.data += 1
@@ -89,11 +92,77 @@ def transformers_callback(rank):
     return steps_of(callback.events)
 
 
+def fully_sharded(make, rank=None):
+    """With no rank, it is one process with the whole batch, which clips by torch's function."""
+    from torch.distributed.fsdp import fully_shard
+
+    torch.manual_seed(0)
+    nn = torch.nn
+    model = nn.Sequential(nn.Linear(4, 7), nn.Tanh(), nn.Linear(7, 1)).double()
+    if rank is not None:
+        mesh = torch.distributed.device_mesh.init_device_mesh("cpu", (2,))
+        for module in (model[0], model):
+            fully_shard(module, mesh=mesh)
+    ours = make is ft.AdamW
+    optimizer = make(
+        model.parameters(), 1.0, weight_decay=0.01, **{"clip_norm": 0.5} if ours else {}
+    )
+    pilot = ft.Autopilot(model, optimizer, steps=120)
+    for step in range(120):
+        x = torch.randn(16, 4, dtype=torch.float64)
+        x[12] *= math.nan if step == 80 else 1
+        x = x if rank is None else x.chunk(2)[rank]
+        loss = (model(x) - x[:, :1].sin()).square().mean()
+        optimizer.zero_grad()
+        loss.backward()
+        if not ours:
+            nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        optimizer.step()
+        if step == 80:
+            with torch.no_grad():
+                model(x)  # which leaves the root's weights gathered
+            saved = through_a_file(pilot.state_dict())
+            pilot = ft.Autopilot(model, optimizer, restarts=0)
+            pilot.load_state_dict(saved)
+        pilot.step(loss)
+    if rank is not None:
+        with pytest.raises(ValueError, match="rank"):
+            pilot.load_state_dict({**saved, "rank": 1 - rank})
+    weights = [p if rank is None else p.full_tensor() for p in model.parameters()]
+    return [steps_of(pilot.events), torch.cat([w.flatten() for w in weights]).tolist()]
+
+
+def sharded_autopilots(rank):
+    return [fully_sharded(make, rank) for make in (torch.optim.AdamW,)]
+
+
+def autopilot_callback(framework, rank):
+    """One rank has a NaN batch, after both were killed and have resumed."""
+    options = {"ddp_backend": "gloo"}
+    if framework == "lightning":
+        from lightning.fabric.plugins.environments import LightningEnvironment
+
+        options = {"devices": 2, "strategy": "ddp", "plugins": [LightningEnvironment()]}
+
+    def fit(**run):
+        folder = Path(sys.argv[1], framework + str(rank) * (framework == "keras"))
+        callback = import_module(f"fastslope.{framework}").AutopilotCallback()
+        run = piloted_runs.Run(folder, callback, lr=1.0, epochs=12, options=options, **run)
+        return getattr(piloted_runs, framework)(run)
+
+    with pytest.raises(InterruptedError):
+        fit(act=piloted_runs.killed_at(63))
+    torch.distributed.barrier()
+    run = fit(resume=True, spoilt=[85] * rank)
+    return [steps_of(run.callback.events), run.weights[1].tolist(), run.loss]
+
+
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     shared = {"GLOO_SOCKET_IFNAME": loopback, "MASTER_ADDR": "127.0.0.1", "WORLD_SIZE": "2"}
+    shared["KERAS_BACKEND"] = "torch"  # the other tests have JAX
     processes = [
         subprocess.Popen(
             [sys.executable, "-m", __name__, folder],
@@ -140,12 +209,32 @@ def test_transformers_ranks_agree(ranks):
     assert ranks["transformers_callback"] == [[["stop", 20]]] * 2
 
 
+def test_a_fully_sharded_run_is_the_run_of_one_process(ranks):
+    events, weights = fully_sharded(torch.optim.AdamW)
+    assert ["rollback", 81] in events and events[0][0] == "rollback"
+    for rank in ranks["sharded_autopilots"]:
+        for found_events, found_weights in rank:
+            assert found_events == events
+            np.testing.assert_allclose(found_weights, weights, rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_piloted_ranks_resume_and_roll_back_together(ranks, framework):
+    if framework not in ranks:
+        pytest.skip(f"{framework} is not installed")
+    first, second = ranks[framework]
+    assert first == second and first[2] < 0.1
+    assert first[0][0][1] < 60 and ["rollback", 86] in first[0] and first[0][-1][0] == "stop"
+
+
 if __name__ == "__main__":
     folder, rank = Path(sys.argv[1]), int(os.environ["RANK"])
     torch.distributed.init_process_group(
         "gloo", (folder / "store").as_uri(), timedelta(seconds=200), world_size=2, rank=rank
     )
-    jobs = [one_rank_has_nan, schedulers, shards]
+    jobs = [one_rank_has_nan, schedulers, shards, sharded_autopilots]
     jobs += [transformers_callback] * bool(find_spec("transformers"))
     jobs += [lightning_callback] * bool(find_spec("lightning"))
-    (folder / f"{rank}.json").write_text(json.dumps({job.__name__: job(rank) for job in jobs}))
+    results = {job.__name__: job(rank) for job in jobs}
+    results |= {name: autopilot_callback(name, rank) for name in FRAMEWORKS if find_spec(name)}
+    (folder / f"{rank}.json").write_text(json.dumps(results))

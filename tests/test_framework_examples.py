@@ -1,4 +1,9 @@
+import os
 import runpy
+import shutil
+import subprocess
+import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -30,3 +35,16 @@ def test_dask_processes_give_the_fit_of_the_whole(rng, monkeypatch):
     assert (trend.n, trend.nonfinite) == (39_997, 3)
     for name in ("slope", "intercept", "stderr", "p_decreasing"):
         assert getattr(trend, name) == pytest.approx(getattr(whole, name), rel=1e-6)
+
+
+def test_two_mpi_ranks_train_as_one_does():
+    mpiexec = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}{os.pathsep}{os.defpath}")
+    if not (mpiexec and find_spec("mpi4py")):
+        pytest.skip("needs mpi4py and an MPI")
+    command = [sys.executable, EXAMPLES / "train_mpi.py"]
+    one, two = (
+        subprocess.run(launch + command, capture_output=True, text=True, check=True, timeout=300)
+        for launch in ([], [mpiexec, "-host", "127.0.0.1:2", "-n", "2"])
+    )
+    assert one.stdout == two.stdout and ": rollback: " in two.stdout
+    assert float(two.stdout.split()[-1]) < 0.05

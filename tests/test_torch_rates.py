@@ -105,6 +105,17 @@ def test_a_scheduler_that_was_not_named_and_undoes_a_drop_is_an_error(every):
             scheduler.step(1.0)
 
 
+def test_a_scheduler_that_was_not_named_and_undoes_autopilots_rate_is_an_error():
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    other = schedules.LambdaLR(optimizer, lambda step: 1.0)
+    pilot = ft.Autopilot(model, optimizer, steps=1000)
+    loss = train(model, optimizer, [0])
+    other.step()
+    with pytest.raises(RuntimeError, match="schedulers="):
+        pilot.step(loss)
+
+
 def test_a_loop_that_undoes_a_drop_is_an_error():
     optimizer = sgd()
     scheduler = ft.PlateauScheduler(optimizer, patience=3)

@@ -100,6 +100,12 @@ class Rates:
             else:
                 group["lr"] = rate
 
+    def expect_warm_up(self) -> None:
+        """Until its first step, which may be an epoch away, a curve that starts low is one."""
+        self.warming_up = bool(self.schedulers) and max(self.rates) < max(self.peaks) * (
+            1 - _ROUNDING
+        )
+
     def forget_changes(self) -> None:
         """For a new run, whose schedulers start from the top."""
         for group in self.groups:
@@ -109,7 +115,7 @@ class Rates:
         """From now on they are stepped to no effect."""
         for scheduler in self.schedulers:
             intercept(scheduler, self._ignoring)
-        self.schedulers = []
+        self.schedulers, self.warming_up = [], False
 
     def release_schedulers(self) -> None:
         for scheduler in self._intercepted:

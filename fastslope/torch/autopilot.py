@@ -41,6 +41,7 @@ class Autopilot(pilot.Autopilot):
         all_reduce = default_all_reduce() if all_reduce is None else all_reduce
         self._training = TorchTraining(module, [optimizer], schedulers, scaler, all_reduce)
         self._training.note_masks()
+        self._training.expect_warm_up()
         super().__init__(self._training, all_reduce=all_reduce, **options)
 
     def step(self, loss: Any) -> Event | None:

@@ -38,10 +38,10 @@ class Training(Rates):
         """Whether the NaN loss that Autopilot has just seen did no harm, not even to a buffer."""
         return self.skips_bad_batches() and self.is_finite()
 
-    def is_finite(self) -> bool:
-        """Whether the weights and moments are, on every rank."""
+    def is_finite(self, *, alone: bool = False) -> bool:
+        """Whether the weights and moments are. Unless `alone`, every rank must ask."""
         spoilt = float(bool(self._nonfinite() - self.masks))
-        return not (self.all_reduce or float)(spoilt)
+        return not (spoilt if alone or self.all_reduce is None else self.all_reduce(spoilt))
 
     def note_masks(self) -> None:
         self.masks = frozenset(self._nonfinite())
@@ -108,9 +108,11 @@ class Callback(Stateful):
         """Why the losses say that the weights should not take a checkpoint's place."""
         raise NotImplementedError
 
-    def _may_save(self) -> bool:
-        """Reads all the weights, as the last update is in no loss yet. Every rank must call it."""
-        doubt = self._doubt() if self._training.is_finite() else "the weights are not finite"
+    def _may_save(self, *, alone: bool = False) -> bool:
+        """Reads all the weights, as the last update is in no loss yet."""
+        doubt = self._doubt()
+        if not (doubt or self._training.is_finite(alone=alone)):
+            doubt = "the weights are not finite"
         if doubt and not self._holding:
             logger.warning("no checkpoint is written while %s", doubt)
         self._holding = bool(doubt)
