@@ -139,6 +139,16 @@ def test_figures_are_those_of_the_library_on_the_last_run(rng):
     assert (facts["n"], facts["last"], facts["verdict"]) == (4000, run[-1], "diverged")
 
 
+@pytest.mark.parametrize("patience", [3, 20, 450])
+def test_the_replay_decides_as_the_scheduler_does(patience, rng):
+    for _ in range(20):
+        losses = np.exp(-rng.uniform(0, 30) * TIME) + rng.standard_t(2, 2000) / 100
+        losses[rng.random(2000) < rng.choice([0, 0.3])] = np.nan
+        ours = report(losses, window=patience).events
+        theirs = fs.PlateauScheduler(1, patience=patience).extend(losses)
+        assert [(e.kind, e.step, e.lr) for e in ours] == [(e.kind, e.step, e.lr) for e in theirs]
+
+
 def test_a_restart_is_no_divergence():
     losses = np.tile(3 - TIME, 2)
     result = report(Log(losses, np.tile(np.arange(2000.0), 2), (2000,)))

@@ -9,12 +9,12 @@ import numpy as np
 
 from fastslope._control.divergence import DivergenceDetector
 from fastslope._control.events import Event
-from fastslope._control.scheduler import PlateauScheduler
 from fastslope._core import checks
 from fastslope._core.inputs import MAX_WINDOW
 from fastslope._stats.counts import count_steps_without_decrease
 from fastslope._stats.trend import Trend
 from fastslope.logs._log import Log, as_log
+from fastslope.logs._replay import plateaus
 from fastslope.logs._runs import read_log
 from fastslope.logs._verdict import FEWEST, Verdict, judge
 from fastslope.logs._wording import describe
@@ -126,9 +126,7 @@ def report(source: Any, column: str | None = None, *, window: int | None = None)
     for start, end in list(zip(starts, [*starts[1:], None], strict=True))[-_REPLAYED_RUNS:]:
         run = log.losses[start:end]
         patience = window or min(max(int(np.isfinite(run).sum()) // 4, FEWEST), MAX_WINDOW)
-        if len(run) >= patience:
-            plateaus = PlateauScheduler(1.0, patience=patience).extend(run)
-            events += [replace(event, step=start + event.step) for event in plateaus]
+        events += [replace(event, step=start + event.step) for event in plateaus(run, patience)]
         alarms += [start + index for index in _detector(len(run)).extend(run)]
 
     return Report(

@@ -1,4 +1,4 @@
-"""Gets the command's kernels ready on several cores, while its logs are being read."""
+"""Gets the command's kernels ready on two cores, while its logs are being read."""
 
 import multiprocessing
 import sys
@@ -9,7 +9,6 @@ from typing import TypeVar
 import numpy as np
 from numba.core import event
 
-from fastslope._control.scheduler import PlateauScheduler
 from fastslope._stats.counts import count_steps_without_decrease
 from fastslope._stats.series import fit
 
@@ -38,7 +37,7 @@ def read_while_starting(read: Callable[[], T], is_long: bool) -> T:
     if not is_long:
         _load_kernels()
         return read()
-    with _pool(1) as pool:
+    with _pool() as pool:
         reading = pool.submit(read)
         _load_kernels()
         return reading.result()
@@ -49,19 +48,14 @@ def _load_kernels() -> None:
         with event.install_listener("numba:compile", _RefuseToCompile()):
             _fit()
     except _NotCached:  # Numba compiles on one thread, but processes share its cache
-        with _pool(2) as pool:
-            pool.submit(_replay)
+        with _pool() as pool:
             pool.submit(count_steps_without_decrease, _LEVEL)
             _fit()
 
 
-def _pool(size: int) -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(size, multiprocessing.get_context("fork"))
+def _pool() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
 
 
 def _fit() -> None:
-    fit(_LEVEL, x=np.arange(100.0), quantile_discard=0.1, correlated=True)
-
-
-def _replay() -> None:
-    PlateauScheduler(1.0, patience=20).extend(_LEVEL)
+    fit(_LEVEL, x=np.arange(100.0), correlated=True)

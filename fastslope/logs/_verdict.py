@@ -9,13 +9,13 @@ from fastslope._stats.series import fit
 from fastslope._stats.trend import Trend
 from fastslope.logs._failures import failure, unrecovered
 from fastslope.logs._log import Log
+from fastslope.logs._replay import is_kept
 
 Verdict = Literal["improving", "flat", "never learned", "rising", "diverged", "too short to judge"]
 
 FEWEST = 20
 # Standard errors for 97.5%, 99% and 99.8%, by Student's t for a fit of eight blocks.
 LIKELY, SURE, VERY_SURE = 2.45, 3.14, 4.52
-_TRIMMED = 0.1  # as the scheduler trims
 _NEGLIGIBLE = 1e-3
 _SAME_LEVEL = 5e-3  # a model that can only guess still moves this much at first
 
@@ -72,9 +72,9 @@ def judge(log: Log, entries: int, is_fixed: bool, alarms: list[int]) -> Judgemen
     return Judgement(verdict, reason, *found, level, error, hidden)
 
 
-def _fit(losses: np.ndarray, steps: np.ndarray, trimmed: float = 0.0) -> Trend:
+def _fit(losses: np.ndarray, steps: np.ndarray) -> Trend:
     # Fewer values than that cannot show how they are correlated.
-    return fit(losses, x=steps, quantile_discard=trimmed, correlated=len(losses) > 4)
+    return fit(losses, x=steps, correlated=len(losses) > 4)
 
 
 class _Stretch:
@@ -85,7 +85,8 @@ class _Stretch:
         self.entries = usable[-size:]
         self.losses, self._steps = log.losses[self.entries], log.steps[self.entries]
         self._with_earlier = log.losses[usable[-2 * size :]]
-        self.trend = _fit(self.losses, self._steps, _TRIMMED)
+        self._is_kept = is_kept(self.losses) if len(self.losses) else np.empty(0, bool)
+        self.trend = _fit(self.losses[self._is_kept], self._steps[self._is_kept])
 
     def __str__(self) -> str:
         return f"the last {len(self.entries):,} entries"
@@ -142,7 +143,7 @@ class _Stretch:
 
     def is_smooth(self) -> bool:
         """Whether the noise about the line amounts to only a few independent values."""
-        kept = self.losses[self.losses <= np.quantile(self.losses, 1 - _TRIMMED)]
+        kept = self.losses[self._is_kept]
         independent = len(kept) * np.diff(kept).var() / (4 * self.trend.sigma * self.trend.sigma)
         return bool(independent < min(0.3 * len(kept), 16))
 
