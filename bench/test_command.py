@@ -1,8 +1,10 @@
-"""The whole command, from the interpreter's start to its exit, on a million-row log."""
+"""The whole command, from the interpreter's start to its exit."""
 
 import json
+import os
 import subprocess
 import sys
+import tempfile
 
 import numpy as np
 import pytest
@@ -36,3 +38,17 @@ def test_million_rows(benchmark, tmp_path, losses, name):
     label = f"fastslope report, a million rows, {name}"
     TABLE.append(Row(label, benchmark.stats["median"], {"the limit": LIMIT_SECONDS}, target=1))
     path.unlink()
+
+
+def test_first_run(benchmark, tmp_path, losses):
+    path = tmp_path / "log.csv"
+    path.write_bytes(WRITERS["CSV"](range(10_000), losses[-10_000:]))
+
+    def command():
+        empty_cache = os.environ | {"NUMBA_CACHE_DIR": tempfile.mkdtemp(dir=tmp_path)}
+        line = [sys.executable, "-m", "fastslope", "report", path]
+        subprocess.run(line, env=empty_cache, capture_output=True, check=True)
+
+    benchmark.pedantic(command, rounds=3)
+    label = "fastslope report, 10,000 rows, cold cache"
+    TABLE.append(Row(label, benchmark.stats["median"], {"the limit": 5}, target=1))

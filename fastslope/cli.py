@@ -13,9 +13,9 @@ from importlib import metadata
 from fastslope._core import checks
 from fastslope._core.inputs import MAX_WINDOW
 from fastslope.logs import Log, LogError, compare, plot, read_log
-from fastslope.logs._compare import read_all
 from fastslope.logs._follow import versions
 from fastslope.logs._log import printable
+from fastslope.logs._runs import read_all
 from fastslope.logs._start import read_while_starting
 from fastslope.logs._wording import progress_line
 

@@ -309,6 +309,10 @@ def test_loss_terms_with_no_total_are_added_up():
         assert read(text, log.column).losses.tolist() == log.losses.tolist()
 
 
+def test_a_total_with_a_name_of_its_own_is_not_added_to_its_terms():
+    assert read("kl_loss,vae_loss,recon_loss\n1,4,3\n0.5,2.5,2\n").column == "vae_loss"
+
+
 @pytest.mark.parametrize("names", ["adam_loss,sgd_loss", "reg_loss_1,reg_loss_2", "kl_loss,d_loss"])
 def test_losses_that_are_not_terms_of_one_are_not_added_up(names):
     with pytest.raises(LogError, match="--column"):

@@ -39,6 +39,8 @@ def test_the_event_files_of_a_resumed_run_are_joined(tmp_path):
     write(tmp_path / "events.out.tfevents.1002.a", "events", curve(), slice(251, None))
     (tmp_path / "events.out.tfevents.1003.a").touch()
     assert_whole(read_log(tmp_path), np.r_[curve(9)[:100], curve()[100:]])
+    (only,) = compare(sorted(tmp_path.iterdir())[:3]).reports.values()
+    assert only.log.losses.tolist() == curve()[100:].tolist()
 
 
 def test_event_files_that_start_over_are_restarts(tmp_path):

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 from collections import Counter
+from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
@@ -313,8 +314,8 @@ def test_names_stay_text(log_file, capsys):
 def following():
     started = []
 
-    def start(source):
-        process = command(source, "--follow", "--json")
+    def start(source, *options):
+        process = command(source, "--follow", "--json", *options)
         started.append((process, threading.Timer(120, process.kill)))
         started[-1][1].start()
         return process, lambda: json.loads(process.stdout.readline())
@@ -357,3 +358,38 @@ def test_follow_standard_input_to_its_end(log_file, following):
     assert update()["n"] == 50
     process.stdin.close()
     assert (update()["n"], process.wait()) == (51, 0)
+
+
+def resident_megabytes(process, field):
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return int(re.search(rf"{field}:\s*(\d+)", status)[1]) / 1000
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_following_with_a_plot_keeps_memory_level(log_file, following):
+    log_file.write_text("loss\n" + "".join(f"{1 / step}\n" for step in range(1, 200_000)))
+    process, update = following(log_file, "--plot", log_file.with_suffix(".png"))
+    sizes = []
+    for _ in range(20):
+        update()
+        sizes.append(resident_megabytes(process, "VmRSS"))
+        with log_file.open("a") as file:
+            file.write("0.000001\n")
+    assert max(sizes[-5:]) - max(sizes[:10]) < 20
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_gigabyte_of_csv_takes_less_than_two(log_file, following):
+    import polars as pl
+
+    with log_file.open("wb") as file:
+        for start in range(0, 30_000_000, 1_000_000):
+            steps = start + np.arange(1_000_000)
+            rows = pl.DataFrame({"step": steps, "lr": 3e-4, "loss": 1 / (1 + steps / 1e7)})
+            rows.write_csv(file, include_header=not start)
+    process, update = following(log_file)
+    assert update()["n"] == 30_000_000
+    assert resident_megabytes(process, "VmHWM") < 2 * log_file.stat().st_size / 1e6
+    log_file.unlink()

@@ -2,14 +2,12 @@
 
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import PurePath
 from typing import Any
 
-from fastslope.logs._log import Log, LogError
 from fastslope.logs._report import Report, report
-from fastslope.logs._runs import read_runs
+from fastslope.logs._runs import read_all
 from fastslope.logs._verdict import SURE
 from fastslope.logs._wording import tabulate
 
@@ -61,20 +59,3 @@ def compare(sources: Any, column: str | None = None, *, window: int | None = Non
     if not reports:
         raise ValueError("sources holds no run")
     return Comparison(reports)
-
-
-def read_all(paths: Iterable[Any], column: str | None, growing: bool = False) -> dict[str, Log]:
-    """Each run, named by the part of its path that sets it apart."""
-    logs: dict[str, Log] = {}
-    for path in paths:
-        if not isinstance(path, str | os.PathLike):
-            raise TypeError(f"sources must be paths or a dict, got a {type(path).__name__} in it")
-        try:
-            logs |= read_runs(path, column, growing)
-        except LogError as error:
-            raise LogError(f"{path}: {error}") from error
-    parts = [PurePath(path).parts for path in logs]
-    for end, rest in ((0, slice(1, None)), (-1, slice(-1))):
-        while min(map(len, parts), default=0) > 1 and len({path[end] for path in parts}) == 1:
-            parts = [path[rest] for path in parts]
-    return {str(PurePath(*path)): log for path, log in zip(parts, logs.values(), strict=True)}

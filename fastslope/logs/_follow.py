@@ -10,10 +10,9 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-from fastslope.logs._compare import read_all
 from fastslope.logs._log import Log
 from fastslope.logs._read import LARGEST_LOG, read_stream
-from fastslope.logs._runs import candidates
+from fastslope.logs._runs import candidates, read_all
 
 Version = tuple[Callable[[], dict[str, Log]], bool]
 

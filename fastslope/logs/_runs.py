@@ -1,13 +1,13 @@
-"""Finds the runs in a folder, and joins the pieces of one that was resumed."""
+"""Finds the runs among files and folders."""
 
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
-import numpy as np
-
+from fastslope.logs._joining import distinct, joined
 from fastslope.logs._log import EVENTS, Log, LogError, NoSeries, listing, quoted
 from fastslope.logs._read import read_path, read_stream
 
@@ -15,7 +15,6 @@ Source = str | os.PathLike[str] | BinaryIO
 
 _LOG_NAME = re.compile(r"(?i)tfevents|\.([ct]sv|jsonl?|ndjson|log|txt|out|err|dat)$|^log$")
 _BINARY_NAME = re.compile(r"(?i)\.(png|jpe?g|svg|pdf|pth?|ckpt|h5|keras|pkl|pyc?|safetensors)$")
-_DATE_OR_NUMBER = re.compile(r"[A-Z][a-z]{2}\d\d_\d\d-[^/\\]*|\d+")  # SummaryWriter adds the host
 _MOST_FILES = 10_000
 
 
@@ -27,10 +26,10 @@ def read_log(source: Source, column: str | None = None) -> Log:
     if column is not None and not isinstance(column, str):
         raise TypeError(f"column must be a name, got {type(column).__name__}")
     if isinstance(source, str | os.PathLike):
-        runs = read_runs(source, column)
+        runs = _read_runs(source, column)
         if len(runs) > 1:
             raise LogError(
-                f"the folder holds several runs, which compare takes: {listing([*runs])}"
+                f"the folder holds several runs, which compare takes: {listing([*map(str, runs)])}"
             )
         return runs.popitem()[1]
     if not hasattr(source, "read") or not isinstance(source.read(0), bytes):
@@ -38,12 +37,35 @@ def read_log(source: Source, column: str | None = None) -> Log:
     return read_stream(source, column)
 
 
-def read_runs(
+def read_all(paths: Iterable[Any], column: str | None, growing: bool = False) -> dict[str, Log]:
+    """Each run, named by the part of its path that sets it apart."""
+    logs: dict[Path, Log] = {}
+    for path in paths:
+        if not isinstance(path, str | os.PathLike):
+            raise TypeError(f"sources must be paths or a dict, got a {type(path).__name__} in it")
+        try:
+            logs |= _read_runs(path, column, growing)
+        except LogError as error:
+            raise LogError(f"{path}: {error}") from error
+    # A shell's pattern lists the event files of one run singly.
+    given = sorted((file for file in logs if logs[file].format == EVENTS), key=_in_order)
+    for files, log in joined({file: logs[file] for file in given if file.is_file()}):
+        for file in files[1:]:
+            del logs[file]
+        logs[files[0]] = log
+    parts = [path.parts for path in logs]
+    for end, rest in ((0, slice(1, None)), (-1, slice(-1))):
+        while min(map(len, parts), default=0) > 1 and len({path[end] for path in parts}) == 1:
+            parts = [path[rest] for path in parts]
+    return {str(Path(*path)): log for path, log in zip(parts, logs.values(), strict=True)}
+
+
+def _read_runs(
     path: str | os.PathLike[str], column: str | None, growing: bool = False
-) -> dict[str, Log]:
+) -> dict[Path, Log]:
     """The log in a file, or each run in a folder and its subfolders, by its path."""
     if not os.path.isdir(path):
-        return {os.fspath(path): read_path(path, column, growing)}
+        return {Path(path): read_path(path, column, growing)}
     logs, problems = {}, []
     for file in candidates(Path(path), column):
         try:
@@ -61,15 +83,15 @@ def read_runs(
         return listing([str(file.relative_to(path)) for file in files])
 
     chosen = _like_the_best({file: logs[file] for file in ranks}, ranks)
-    runs: dict[str, Log] = {}
-    for files, log in _distinct(_joined(chosen)):
+    runs: dict[Path, Log] = {}
+    for files, log in distinct(joined(chosen)):
         notes = [f"{'Joined' if len(files) > 1 else 'Read'} {listed(files)}.", *log.notes]
         if beside := [it for it in ranks if it.parent == files[0].parent and it not in chosen]:
             notes.append(f"Left out {listed(beside)}, as another record of the same run.")
         if not runs:
             notes += [f"Skipped {problem}." for problem in problems[:5]]
         name = files[0].parent if log.format == EVENTS else files[0]
-        runs[str(name)] = replace(log, notes=tuple(notes))
+        runs[name] = replace(log, notes=tuple(notes))
     return runs
 
 
@@ -124,68 +146,3 @@ def _like_the_best(logs: dict[Path, Log], ranks: dict[Path, int]) -> dict[Path, 
     by_merit = sorted(logs, key=lambda file: (-ranks[file], len(logs[file].losses)))
     best = {file.parent: kind(file) for file in by_merit}
     return {file: log for file, log in logs.items() if kind(file) == best[file.parent]}
-
-
-def _joined(logs: dict[Path, Log]) -> list[tuple[list[Path], Log]]:
-    """A folder's event files are one run, and so are numbered files that carry on each other."""
-    runs: list[tuple[list[Path], Log]] = []
-    latest: dict[object, int] = {}
-    for file, log in logs.items():
-        is_events = log.format == EVENTS
-        series = log.column, _DATE_OR_NUMBER.sub("", str(file.parent if is_events else file))
-        index = latest.get(file.parent) if is_events else None
-        if index is None and series in latest and _resumes(runs[latest[series]][1], log):
-            index = latest[series]
-        if index is None:
-            index = len(runs)
-            runs.append(([file], log))
-        else:
-            runs[index] = [*runs[index][0], file], _appended(runs[index][1], log)
-        latest[series] = latest[file.parent if is_events else None] = index
-    return runs
-
-
-def _resumes(earlier: Log, later: Log) -> bool:
-    """Whether a log begins in the latter half of another, or right after it."""
-    if not (earlier.step_column and later.step_column) or len(later.steps) < 2:
-        return False
-    steps = earlier.steps[(0, *earlier.restarts)[-1] :]
-    stride = np.diff(earlier.steps).max(initial=0)
-    is_fresh = later.steps[0] <= 1.5 * (later.steps[1] - later.steps[0])
-    return not is_fresh and (steps[0] + steps[-1]) / 2 < later.steps[0] <= steps[-1] + 2 * stride
-
-
-def _appended(earlier: Log, later: Log) -> Log:
-    """What a resumed run does again replaces the earlier entries. From the start, it restarts."""
-    start = (0, *earlier.restarts)[-1]
-    kept = start + int(np.searchsorted(earlier.steps[start:], later.steps[0]))
-    restarts, bad = earlier.restarts, later.bad_gradients
-    if kept == start:
-        kept = len(earlier.losses)
-        restarts += (kept,)
-    return replace(
-        later,
-        losses=np.r_[earlier.losses[:kept], later.losses],
-        steps=np.r_[earlier.steps[:kept], later.steps],
-        bad_gradients=None if bad is None else np.r_[np.zeros(kept, bool), bad],
-        restarts=(*restarts, *(kept + index for index in later.restarts)),
-    )
-
-
-def _distinct(runs: list[tuple[list[Path], Log]]) -> list[tuple[list[Path], Log]]:
-    """Without the logs that only repeat the start of another, as each checkpoint's does."""
-
-    def repeats(index: int, other: int) -> bool:
-        (files, short), (other_files, long) = runs[index], runs[other]
-        # Two runs with one seed are logged alike, and side by side.
-        is_twin = files[0].name == other_files[0].name and "checkpoint" not in str(files[0].parent)
-        is_twin |= short.format == long.format and files[0].parent == other_files[0].parent
-        is_twin |= short.format == long.format == EVENTS
-        start = long.losses[: len(short.losses)]
-        return not is_twin and np.allclose(short.losses, start, 1e-3, 1e-4, equal_nan=True)
-
-    kept: list[int] = []
-    for index in sorted(range(len(runs)), key=lambda index: -len(runs[index][1].losses)):
-        if not any(repeats(index, other) for other in kept):
-            kept.append(index)
-    return [runs[index] for index in sorted(kept)]

@@ -75,6 +75,11 @@ def _losses(owners: Owners, notes: list[str]) -> list[str]:
         if len(found) > 1:
             if not meaning.add_up(found) or len(set(map(count, found))) > 1:
                 raise _ambiguous(found)
+            means = {name: owners[name].numbers(name).mean() for name in found}
+            half = sum(means.values()) / 2
+            totals = [name for name in found if abs(means[name] - half) < 1e-3 * abs(half)]
+            if len(totals) == 1 < len(found) - 1:
+                return totals
             notes.append(f"The log has no total, so its {len(found)} loss terms are added up.")
         elif twins := [name for name in rivals if name != found[0] and "(from line" in name]:
             notes.append(f"Left out the losses on other kinds of line: {listing(twins)}.")
