@@ -4,7 +4,7 @@ import functools
 import re
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -32,10 +32,10 @@ class _Kind:
     lines: np.ndarray
     names: list[str]
     is_rows: bool
-    counters: list[str] = field(init=False)
 
-    def __post_init__(self) -> None:
-        self.counters = meaning.epoch_names(self.names)[:1] + meaning.step_names(self.names)[:1]
+    @functools.cached_property
+    def counters(self) -> list[str]:
+        return meaning.epoch_names(self.names)[:1] + meaning.step_names(self.names)[:1]
 
 
 def read(text: Text) -> list[Table]:
@@ -72,7 +72,6 @@ class _Console:
         self._positions = functools.cache(self._positions)  # type: ignore[method-assign]
 
     def kinds(self) -> list[_Kind]:
-        """Lines with other fields join the most frequent kind if they carry on its count."""
         keys = [tuple((field.name, field.lead) for field in found) for found in self._fields]
         unled = {key: tuple((name, "") for name, _ in key) for key in keys}
         variants = Counter(unled.values())  # many are of a word that is data, such as a file's name
@@ -86,6 +85,10 @@ class _Console:
             for key, lines in zip(index, groups, strict=False)
             if key and len(lines)
         ]
+        return self._merged(found)
+
+    def _merged(self, found: list[_Kind]) -> list[_Kind]:
+        """Lines with other fields join the most frequent kind if they carry on its count."""
         families: dict[_Kind, list[_Kind]] = {}
         leaders: dict[tuple[str, ...], _Kind] = {}
         for kind in sorted(found, key=lambda kind: -len(kind.lines)):
