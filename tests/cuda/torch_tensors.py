@@ -1,8 +1,11 @@
 """Torch CUDA tensors for the `cuda` fixture. Under emulation a CPU tensor poses as one."""
 
+import contextlib
+
 import pytest
 
 from tests.cuda import fake_cupy
+from tests.cuda.plugin import Graph
 
 
 class OnStream:
@@ -51,3 +54,21 @@ def cuda_torch(place, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda index: OnStream)
     return torch, lambda tensor: tensor.clone().as_subclass(Posing), OnStream
+
+
+@contextlib.contextmanager
+def torch_captured(place):
+    """`torch.cuda.graph`. Under emulation only our own launches are recorded."""
+    if place.kind == "gpu":
+        import torch
+
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            yield graph
+    else:
+        graph = Graph(fake_cupy.Stream(non_blocking=True))
+        graph.stream.begin_capture()
+        try:
+            with OnStream(graph.stream):
+                yield graph
+        finally:
+            graph.recorded = graph.stream.end_capture()
