@@ -120,9 +120,6 @@ DEVICE T block_join(T value, Join join) {
     return value;
 }
 
-template <class T, class Join>
-DEVICE T block_reduce(T value, Join join) { return block_join(warp_reduce(value, join), join); }
-
 template <class T>
 DEVICE T block_sum(T value) {
     return block_join(warp_sum(value), [](T a, T b) { return a + b; });

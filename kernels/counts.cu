@@ -35,13 +35,16 @@ DEVICE Suffix extended(Suffix a, Suffix b) {
             a.scale};
 }
 
-struct Extend {
-    DEVICE Suffix operator()(Suffix a, Suffix b) const { return extended(a, b); }
-};
+// Of this lane and all earlier ones. The whole warp must call this, and `report`.
+DEVICE Suffix scanned(Suffix mine) {
+    return warp_scan(mine, [](Suffix a, Suffix b) { return extended(a, b); });
+}
 
-struct Longer {
-    DEVICE i64 operator()(i64 a, i64 b) const { return max(a, b); }
-};
+// Raises a row's count to the longest stall that the warp has found.
+DEVICE void report(i64* count, i64 stall) {
+    stall = warp_reduce(stall, [](i64 a, i64 b) { return max(a, b); });
+    if (lane_in_warp() == 0 && stall) atomicMax(count, stall);
+}
 
 // A warp's values, from `begin` to `end` as distances from the end of their row. Each lane walks
 // `run` of them, an odd number so that the lanes use different banks of shared memory.
@@ -136,41 +139,40 @@ KERNEL sum_tiles(const Value* y, i64 rows, i64 size, i64 tiles, i64 run, const d
     if (warp_in_grid() >= rows * tiles) return;
     const Tile tile(y, size, tiles, run, cutoffs, anchors, sign);
     tile.load();
-    const Suffix sum = warp_scan(tile.sum_of_lane(), Extend{});
+    const Suffix sum = scanned(tile.sum_of_lane());
     if (lane_in_warp() == WARP - 1) sums[warp_in_grid()] = sum;
 }
 
-// A block to each group of THREADS among a row's `items` sums.
+// A warp to each group of WARP among a row's `items` sums, and a lane to each item.
 struct Item {
     i64 row, group, index;
 
     DEVICE explicit Item(i64 items) {
-        const i64 groups = divide_up(items, THREADS);
-        row = blockIdx.x / groups, group = blockIdx.x % groups;
-        index = group * THREADS + threadIdx.x;
+        const i64 groups = divide_up(items, WARP);
+        row = warp_in_grid() / groups, group = warp_in_grid() - row * groups;
+        index = group * WARP + lane_in_warp();
     }
 };
 
-KERNEL sum_groups(const Suffix* sums, i64 items, Suffix* totals) {
+KERNEL sum_groups(const Suffix* sums, i64 rows, i64 items, Suffix* totals) {
     const Item item(items);
-    const Suffix mine = item.index < items ? sums[item.row * items + item.index] : no_suffix();
-    const Suffix total = block_reduce(mine, Extend{});
-    if (threadIdx.x == 0) totals[blockIdx.x] = total;
+    if (item.row >= rows) return;
+    const Suffix total =
+        scanned(item.index < items ? sums[item.row * items + item.index] : no_suffix());
+    if (lane_in_warp() == WARP - 1) totals[warp_in_grid()] = total;
 }
 
 // Extends the sum of each item, of `length` values, back to the end of its row, and tests that
 // suffix. `totals` are the groups' sums after the same, or null if a row has one group.
-KERNEL scan_groups(Suffix* sums, i64 items, const Suffix* totals, i64 length, i64 size, double z2,
-                   i64* counts) {
+KERNEL scan_groups(Suffix* sums, i64 rows, i64 items, const Suffix* totals, i64 length, i64 size,
+                   double z2, i64* counts) {
     const Item item(items);
+    if (item.row >= rows) return;
     const i64 at = item.row * items + item.index;
-    const Suffix mine = item.index < items ? sums[at] : no_suffix();
-    const Suffix before = item.group ? totals[blockIdx.x - 1] : no_suffix();
-    const Suffix suffix = extended(block_scan(mine, before, Extend{}), mine);
+    Suffix suffix = scanned(item.index < items ? sums[at] : no_suffix());
+    if (item.group) suffix = extended(totals[warp_in_grid() - 1], suffix);
     if (item.index < items) sums[at] = suffix;
-    const i64 end = min((item.index + 1) * length, size);
-    const i64 stall = block_reduce(stalls(suffix, z2) ? end : 0, Longer{});
-    if (threadIdx.x == 0 && stall) atomicMax(&counts[item.row], stall);
+    report(&counts[item.row], stalls(suffix, z2) ? min((item.index + 1) * length, size) : 0);
 }
 
 // `suffixes` end with each tile. It may be null if a row has one tile.
@@ -187,12 +189,10 @@ KERNEL test_tiles(const Value* y, i64 rows, i64 size, i64 tiles, i64 run, const 
         if (s.scale == longer.scale && falls_throughout(s, longer, tile.trimmed, z2)) return;
     }
     tile.load();
-    const Suffix scanned = warp_scan(tile.sum_of_lane(), Extend{});
-    const Suffix earlier = from_lane(scanned, (lane_in_warp() + WARP - 1) % WARP);
+    const Suffix earlier = from_lane(scanned(tile.sum_of_lane()), (lane_in_warp() + WARP - 1) % WARP);
     i64 stall = 0;
     tile.walk(lane_in_warp() ? extended(s, earlier) : s, [&](Suffix suffix, i64 length) {
         if (stalls(suffix, z2)) stall = length;
     });
-    stall = warp_reduce(stall, Longer{});
-    if (lane_in_warp() == 0 && stall) atomicMax(&counts[tile.row], stall);
+    report(&counts[tile.row], stall);
 }

@@ -176,7 +176,7 @@ def test_every_quantile_of_each_tiling(cuda, monkeypatch, window):
 
 def test_counts_of_many_tiles(cuda, rng):
     """The longest stall ends in the first tile, inside a later one, or at the row's start."""
-    size = (counts.THREADS + 3) * WARP * counts.RUN + 17
+    size = (2 * WARP + 3) * WARP * counts.RUN + 17
     steps, noise = np.arange(size), rng.normal(size=size)
     ys = noise + np.array([-steps, 1e-3 * np.maximum(size // 3 - steps, 0), 1e-4 * steps])
     ys[1, -2500:] = np.nan

@@ -49,7 +49,7 @@ def correlated_fit(cuda):
 @case
 def counts(cuda):
     oracle.assert_counts(cuda, hard("small", 1200))
-    kinked = np.maximum(70_000.0 - np.arange(140_000), 0)
+    kinked = np.maximum(20_000.0 - np.arange(40_000), 0)
     assert cuda.get(fs.count_steps_without_increase(cuda.put(kinked))) == len(kinked)
 
 

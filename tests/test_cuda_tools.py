@@ -152,9 +152,10 @@ def test_a_block_reduces_in_thread_order(cuda, threads):
     source = """struct Span { int first, last, gaps; };
 KERNEL test(int* out) {
     const int me = threadIdx.x;
-    const Span all = block_reduce(Span{me, me, 0}, [](Span a, Span b) {
+    const auto join = [](Span a, Span b) {
         return Span{a.first, b.last, a.gaps + b.gaps + (a.last + 1 != b.first)};
-    });
+    };
+    const Span all = block_join(warp_reduce(Span{me, me, 0}, join), join);
     out[thread_in_grid()] = block_sum(all.last - all.first + all.gaps);
 }"""
     out = cuda.xp.empty(3 * threads, np.int32)

@@ -11,7 +11,6 @@ from fastslope._stats.cuda.select import select_rows
 from fastslope._stats.cuda.statistics import WARP, divide_up, for_each, program
 from fastslope._stats.suffix import Suffix, falls_throughout, stalls
 
-THREADS = 128
 RUN = 31  # the most values that a lane walks
 # The search for a row's last kept value takes a warp for each so many values, up to a limit.
 SEARCHED, MAX_SEARCHERS = 4096, 1024
@@ -20,7 +19,7 @@ _FORMULAS = ((stalls, Suffix, float), (falls_throughout, Suffix, Suffix, bool, f
 
 
 def counts_program(dtype: Any) -> Program:
-    return program("counts.cu", dtype, THREADS, _FORMULAS, RUN=RUN)
+    return program("counts.cu", dtype, 128, _FORMULAS, RUN=RUN)
 
 
 def count_stalled(
@@ -39,13 +38,13 @@ def count_stalled(
 
     def scan(sums: Array, length: int) -> None:
         items, totals = sums.shape[1], None
-        groups = divide_up(items, THREADS)
+        groups = divide_up(items, WARP)
+        each_group = (rows * groups * WARP, sums, rows, items)
         if groups > 1:
             totals = xp.empty((rows, groups, len(Suffix._fields)), np.float64)
-            code.launch(device, "sum_groups", rows * groups, sums, items, totals)
-            scan(totals, length * THREADS)
-        arguments = (sums, items, totals, length, size, z2, counts)
-        code.launch(device, "scan_groups", rows * groups, *arguments)
+            for_each(code, device, "sum_groups", *each_group, totals)
+            scan(totals, length * WARP)
+        for_each(code, device, "scan_groups", *each_group, totals, length, size, z2, counts)
 
     searchers = min(divide_up(size, SEARCHED), MAX_SEARCHERS)
     each_row("find_anchors", searchers, cutoffs, anchors, counts)
