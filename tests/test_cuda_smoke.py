@@ -103,6 +103,14 @@ def update(cuda):
         np.testing.assert_allclose(cuda.get(weights), 0.5, rtol=1e-6)
 
 
+@case
+def sparse_update(cuda):
+    weights = cuda.xp.zeros((4, 3), np.float32)
+    rows = fs.SparseRows(cuda.put([2, 0, 2]), cuda.xp.ones((3, 3), np.float32))
+    fs.SGD(weights, lr=1.0).step(rows)
+    assert cuda.get(weights).tolist() == [[-1] * 3, [0] * 3, [-2] * 3, [0] * 3]
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_kernels_give_the_right_answer(cuda, name):
     CASES[name](cuda)

@@ -11,6 +11,8 @@ from tests.cuda.torch_tensors import cuda_torch, torch_captured
 torch = pytest.importorskip("torch")
 ft = pytest.importorskip("fastslope.torch")
 
+needs_cuda_torch = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch has no CUDA")
+
 SHAPES = [(70, 90), (5,), ()]
 OPTIONS = {
     "SGD": {"momentum": 0.9},
@@ -123,6 +125,7 @@ def train(optimizer, loss_of):
 
 
 @pytest.mark.gpu
+@needs_cuda_torch
 def test_a_network_trains_inside_a_torch_graph():
     (model, loss_of), (twin, twins_loss) = network(), network()
     optimizer, peer = ft.AdamW(model.parameters()), torch.optim.AdamW(twin.parameters())
@@ -142,6 +145,7 @@ def test_a_network_trains_inside_a_torch_graph():
 
 
 @pytest.mark.gpu
+@needs_cuda_torch
 def test_mixed_precision_with_a_gradient_scaler():
     results = []
     for kind in (ft.SGD, torch.optim.SGD):
@@ -161,6 +165,7 @@ def test_mixed_precision_with_a_gradient_scaler():
 
 
 @pytest.mark.gpu
+@needs_cuda_torch
 @pytest.mark.parametrize("name", ["Adagrad", "SparseAdam"])
 def test_sparse_embeddings_follow_torchs(name):
     results = []
@@ -177,6 +182,7 @@ def test_sparse_embeddings_follow_torchs(name):
 
 
 @pytest.mark.gpu
+@needs_cuda_torch
 def test_an_average_is_swapped_into_a_network():
     model, loss_of = network()
     optimizer, seen = ft.SGD(model.parameters(), lr=0.1, average=fs.Polyak()), []
@@ -189,6 +195,7 @@ def test_an_average_is_swapped_into_a_network():
 
 
 @pytest.mark.gpu
+@needs_cuda_torch
 def test_a_rollback_restores_a_network_in_place():
     model, loss_of = network()
     optimizer = ft.AdamW(model.parameters(), lr=0.01)
@@ -204,6 +211,7 @@ def test_a_rollback_restores_a_network_in_place():
 
 
 @pytest.mark.gpu
+@needs_cuda_torch
 def test_the_plateau_scheduler_takes_cuda_losses():
     optimizer = ft.SGD(network()[0].parameters(), lr=1.0)
     scheduler = ft.PlateauScheduler(optimizer, patience=5)
@@ -213,6 +221,7 @@ def test_the_plateau_scheduler_takes_cuda_losses():
 
 
 @pytest.mark.gpu
+@needs_cuda_torch
 def test_a_process_group_with_no_named_back_end_reduces_and_its_dtensors_are_refused(tmp_path):
     from torch.distributed.tensor import distribute_tensor, init_device_mesh
 

@@ -65,6 +65,24 @@ def test_a_whole_step_replays_from_a_graph(cuda, rng):
     assert trends[0] == trends[1]
 
 
+def test_a_piloted_nest_is_rolled_back_and_annealed(cuda, rng):
+    weights = {"body": cuda.xp.ones(50), "head": {"bias": cuda.xp.ones(3)}}
+    optimizer = fs.AdamW(weights, lr=30.0, groups={"*/bias": {"weight_decay": 0}})
+    pilot = fs.Autopilot(optimizer, steps=1200)
+    for step, noise in enumerate(cuda.put(rng.normal(size=(1200, 50)))):
+        if step == 700:
+            weights["body"][0] = np.nan
+        body, bias = weights["body"], weights["head"]["bias"]
+        grads = {"body": body + 0.1 * noise, "head": {"bias": bias - 2}}
+        loss = (grads["body"] ** 2).sum() + ((bias - 2) ** 2).sum()
+        optimizer.step(grads)
+        pilot.step(loss)
+    assert pilot.done
+    assert any(event.kind == "rollback" and event.step > 700 for event in pilot.events)
+    np.testing.assert_allclose(cuda.get(weights["body"]), 0, atol=0.05)
+    np.testing.assert_allclose(cuda.get(weights["head"]["bias"]), 2, atol=0.05)
+
+
 def test_the_digits_example(cuda, capsys, monkeypatch):
     pytest.importorskip("sklearn")
     monkeypatch.syspath_prepend(DOCS / "examples")
