@@ -26,13 +26,13 @@ def resnet50_shapes():
     return [*shapes, (1000, 2048), (1000,)]
 
 
-def gpt2_shapes(width=768):
+def gpt2_shapes(width=768, layers=12, words=50257, places=1024):
     def linear(inputs, outputs):
         return [(inputs * width, outputs * width), (outputs * width,)]
 
     norm = [(width,), (width,)]
     layer = [*norm, *linear(1, 3), *linear(1, 1), *norm, *linear(1, 4), *linear(4, 1)]
-    return [(50257, width), (1024, width), *layer * 12, *norm]
+    return [(words, width), (places, width), *layer * layers, *norm]
 
 
 TORCH = {

@@ -1,10 +1,13 @@
+import itertools
 import pickle
 
 import numpy as np
 import pytest
 
 import fastslope as fs
+from fastslope._core import swaps
 from tests import optimizer_oracle as oracle
+from tests.interrupts import interrupted_at
 from tests.optimizer_oracle import BFLOAT16, HALVES, assert_close, assert_same_state
 
 CASES = [
@@ -45,7 +48,7 @@ def test_a_fused_average_is_of_the_rounded_weights(device, dtype):
     assert_same_state(alone, fused)
 
 
-def test_a1_half_precision_does_not_stall(device):
+def test_half_precision_does_not_stall(device):
     average, twos = fs.EMA(0.9999, bias_correction=False), device.put([2, 2], BFLOAT16)
     average.update(device.put([1, 1], BFLOAT16))
     for _ in range(10_000):
@@ -53,7 +56,7 @@ def test_a1_half_precision_does_not_stall(device):
     assert device.get(average.value) == pytest.approx(2 - 0.9999**10_000, rel=1e-6)
 
 
-def test_a2_a_constant_averages_to_itself(device):
+def test_a_constant_averages_to_itself(device):
     average = fs.EMA(0.99999)
     for _ in range(10):
         average.update(device.put([5], np.float32))
@@ -70,7 +73,7 @@ def test_a_change_below_the_rounding_of_a_plain_average_counts():
 
 
 @pytest.mark.slow
-def test_a3_polyak_over_1e8_updates():
+def test_polyak_over_1e8_updates():
     average, weight, total = fs.Polyak(), np.zeros(1, np.float32), 0.0
     for block in range(100):
         values = np.linspace(1 + block / 100, 1 + (block + 1) / 100, 10**6, dtype=np.float32)
@@ -80,7 +83,7 @@ def test_a3_polyak_over_1e8_updates():
     assert average.value[0] == pytest.approx(total / 1e8, rel=1e-6)
 
 
-def test_a4_an_integer_array_is_refused_by_name(device):
+def test_an_integer_array_is_refused_by_name(device):
     average = fs.EMA(0.9)
     with pytest.raises(TypeError, match=r"weights\['batches'\] must be .* got int64"):
         average.update({"w": device.put([1.0]), "batches": device.put([1], np.int64)})
@@ -188,3 +191,75 @@ def test_state_and_rollbacks_see_through_a_swap(device, fused):
     with average.swapped(weights):
         assert pilot.validate(np.nan).kind == "rollback"
     assert device.get(weights).tolist() == [-2, -2]
+
+
+@pytest.mark.parametrize("kind", [lambda: fs.EMA(0.9), fs.Polyak, lambda: fs.SWA(window=3)])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_an_infinity_stays_one(device, kind, dtype):
+    average = kind()
+    for _ in range(130):
+        average.update(device.put([0, -np.inf, np.inf], dtype))
+    average.update(device.put([0, -np.inf, 1], dtype))
+    assert device.get(average.value).tolist() == [0, -np.inf, np.inf]
+
+
+@pytest.mark.parametrize("corrected", [True, False])
+def test_the_decay_may_change_at_every_step(device, rng, corrected):
+    average, total, mass = fs.EMA(0.5, bias_correction=corrected), 0.0, 0.0
+    for step, value in enumerate(rng.normal(size=(150, 3)).astype(np.float32)):
+        average.decay = decay = (1 + step) / (10 + step)
+        decay *= corrected or step > 0
+        total, mass = decay * total + (1 - decay) * value.astype(float), decay * mass + 1 - decay
+        average.update(device.put(value))
+        assert_close(device.get(average.value), total / mass, np.float32)
+        if step == 100:
+            average = pickle.loads(pickle.dumps(average))
+    with pytest.raises(ValueError, match="decay"):
+        average.decay = 1
+
+
+def test_any_optimizer_of_swapped_weights_refuses_to_step():
+    flat, views = fs.flatten({"a": np.ones(2), "b": np.ones(2)})
+    optimizer, other, average = fs.SGD(flat, 1.0), fs.SGD(np.ones(4)), fs.Polyak()
+    for _ in range(3):
+        optimizer.step(np.ones(4))
+        average.update(views)
+    with average.swapped(views):
+        with pytest.raises(RuntimeError, match="swapped"):
+            optimizer.step(np.ones(4))
+        assert other.step(np.ones(4))
+        assert optimizer.state_dict()["weights"][0].tolist() == [-2] * 4
+        with swaps.true_weights():
+            flat += 10
+        assert flat.tolist() == [-1] * 4
+    assert flat.tolist() == [8] * 4
+
+
+def test_averages_swap_within_each_other():
+    weights, outer, inner = np.zeros(1), fs.Polyak(), fs.Polyak()
+    outer.update(weights + 1)
+    inner.update(weights + 2)
+    with outer.swapped(weights):
+        with inner.swapped(weights):
+            assert fs.SGD(weights).state_dict()["weights"][0] == 0 and weights == 2
+        assert weights == 1
+    assert weights == 0
+
+
+def test_ctrl_c_at_any_line_leaves_no_average_in_the_weights():
+    weights = [np.ones(2), np.ones(3)]
+    optimizer = fs.SGD(weights, 1.0, average=fs.Polyak())
+    for _ in range(3):
+        optimizer.step([np.ones(2), np.ones(3)])
+
+    def evaluate():
+        with optimizer.average.swapped():
+            assert np.concatenate(weights).tolist() == [-1] * 5
+
+    evaluate()
+    for line in itertools.count():
+        interrupted = interrupted_at(line, evaluate)
+        assert np.concatenate(weights).tolist() == [-2] * 5 and not swaps.active
+        if not interrupted:
+            break
+    assert line > 100

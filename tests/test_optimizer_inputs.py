@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import fastslope as fs
+from fastslope._fused import headers
 from tests.optimizer_oracle import BFLOAT16, assert_same_state
 
 VIEWS = {
@@ -16,7 +17,7 @@ VIEWS = {
 
 
 @pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
-def test_o4_a_gradient_may_have_any_strides(device, rng, view):
+def test_a_gradient_may_have_any_strides(device, rng, view):
     host = rng.normal(size=(8, 8))
     weights, whole = device.put(np.zeros((4, 4))), device.put(host)
     optimizer = fs.SGD(weights, lr=1.0)
@@ -28,20 +29,20 @@ def test_o4_a_gradient_may_have_any_strides(device, rng, view):
     assert np.array_equal(device.get(whole), host)
 
 
-def test_o4_a_broadcast_gradient(device):
+def test_a_broadcast_gradient(device):
     weights = device.put(np.zeros((2, 3)))
     fs.SGD(weights, lr=1.0).step(device.xp.broadcast_to(device.put([1.0, 2, 3]), (2, 3)))
     assert device.get(weights).tolist() == [[-1, -2, -3]] * 2
 
 
 @pytest.mark.parametrize("step", [2, -1])
-def test_o4_weights_with_gaps_are_refused(device, step):
+def test_weights_with_gaps_are_refused(device, step):
     with pytest.raises(ValueError, match="weights must be contiguous"):
         fs.SGD(device.put(np.zeros(8))[::step])
 
 
 @pytest.mark.parametrize("axes", [(2, 1, 0), (0, 2, 1), (1, 2, 0)])
-def test_o5_axes_may_be_in_any_order(device, rng, axes):
+def test_axes_may_be_in_any_order(device, rng, axes):
     host = rng.normal(size=(2, 3, 4))
     weights = device.put(np.zeros((2, 3, 4))).transpose(axes)
     optimizer = fs.SGD(weights, lr=1.0, momentum=0.5)
@@ -53,7 +54,7 @@ def test_o5_axes_may_be_in_any_order(device, rng, axes):
     )
 
 
-def test_o5_the_stride_of_a_single_index_is_ignored():
+def test_the_stride_of_a_single_index_is_ignored():
     weights = np.lib.stride_tricks.as_strided(np.zeros(200), (2, 1, 100), (800, 13, 8))
     fs.SGD(weights, lr=1.0).step(np.ones((2, 1, 100)))
     assert (weights == -1).all()
@@ -75,7 +76,7 @@ def test_o5_the_stride_of_a_single_index_is_ignored():
         (lambda put, w: [put(np.ones(4))] * 2, ValueError, "neither can be written"),
     ],
 )
-def test_o9_a_bad_gradient_changes_nothing(device, make, error, message):
+def test_a_bad_gradient_changes_nothing(device, make, error, message):
     flat = device.put(np.ones(12))
     optimizer = fs.SGD([flat[:4], flat[4:8]], momentum=0.9)
     optimizer.step([device.put(np.ones(4)), flat[8:]], zero_grad=True)
@@ -87,7 +88,7 @@ def test_o9_a_bad_gradient_changes_nothing(device, make, error, message):
     assert optimizer.step([device.put(np.ones(4)), flat[8:]], zero_grad=True)
 
 
-def test_o9_read_only_arrays_are_never_written():
+def test_read_only_arrays_are_never_written():
     weights, grad = np.zeros(3), np.ones(3)
     optimizer = fs.SGD(weights, lr=1.0)
     optimizer.step(np.zeros(3), zero_grad=True)
@@ -246,3 +247,40 @@ def test_flatten(device, dtype):
 def test_flatten_refuses_mixed_dtypes():
     with pytest.raises(TypeError, match=r"arrays\[1\] is float32"):
         fs.flatten([np.ones(1), np.ones(1, np.float32)])
+
+
+def test_a_masked_gradient_is_refused_once_anything_is_masked():
+    weights, grad = np.zeros(2), np.ma.array([1.0, 5.0], mask=False)
+    optimizer = fs.SGD(weights, 1.0)
+    for _ in range(2):
+        optimizer.step(grad)
+    grad[1] = np.ma.masked
+    with pytest.raises(ValueError, match="grad has masked values"):
+        optimizer.step(grad)
+    assert weights.tolist() == [-2, -10]
+
+
+@pytest.mark.parametrize("on_host", [True, False])
+def test_a_float32_rate_is_followed(device, on_host):
+    weights, rate = device.put([0.0]), (np.array if on_host else device.put)([1], np.float32)
+    optimizer, grad = fs.SGD(weights, rate), device.put([1.0])
+    optimizer.step(grad)
+    rate[...] = 10
+    optimizer.step(grad)
+    assert (device.get(weights), optimizer.lr) == (-11, 10)
+
+
+@pytest.mark.parametrize("field", ["_ITEMS", "_DATA", "_NDIM", "_DTYPE"])
+def test_with_another_layout_of_headers_arrays_are_read_in_public(monkeypatch, field):
+    assert headers.are_as_expected()
+    headers.checker()
+    monkeypatch.setattr(headers, field, 8 if field == "_ITEMS" else headers._BASE)
+    monkeypatch.setattr(headers, "are_as_expected", headers.are_as_expected.__wrapped__)
+    weights = np.zeros(2)
+    optimizer = fs.SGD(weights, 1.0)
+    for size in (1, 2, 3):
+        optimizer.step(np.full(2, float(size)))
+    with pytest.raises(ValueError, match="shape"):
+        optimizer.step(np.ones(3))
+    assert weights.tolist() == [-6, -6]
+    assert not optimizer._quick[0]._last_guard.__self__._all_numpy

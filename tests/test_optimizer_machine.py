@@ -86,6 +86,34 @@ def test_one_optimizer_shared_by_two_threads_loses_no_step():
     assert optimizer.steps == 500 and (weights == -500).all()
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_child_that_is_forked_within_a_step_gets_an_error_and_does_not_hang():
+    code = """
+import multiprocessing, threading, numpy as np, fastslope as fs
+inside, forked = threading.Event(), threading.Event()
+def all_reduce(value):
+    inside.set()
+    return forked.wait() and value
+optimizer = fs.SGD(np.ones(2), clip_norm=1.0, all_reduce=all_reduce, average=fs.Polyak())
+def ask(name):
+    try:
+        return {"optimizer": optimizer, "average": optimizer.average}[name].state_dict()["kind"]
+    except RuntimeError as error:
+        return "forked" in str(error)
+def in_a_child():
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        return pool.map_async(ask, ["optimizer", "average"]).get(30)
+thread = threading.Thread(target=optimizer.step, args=[np.ones(2)], daemon=True)
+thread.start()
+inside.wait()
+print(in_a_child())
+forked.set()
+thread.join()
+print(in_a_child())
+"""
+    assert output_of(code) == "[True, True]\n['SGD', 'Polyak']\n"
+
+
 def test_a_second_process_compiles_nothing_and_a_changed_rule_is_not_stale(tmp_path):
     code = """
 import numpy as np, fastslope as fs

@@ -21,6 +21,7 @@ CASES = [
     (fs.SGD, {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1}),
     (fs.AdaGrad, {"lr_decay": 0.01, "initial_accumulator_value": 2.0, "weight_decay": 0.1}),
     (fs.RMSProp, {"rho": 0.9, "momentum": 0.5, "eps": 1e-3, "weight_decay": 0.1}),
+    (fs.RMSProp, {"rho": 0.9, "centered": True, "eps": 1e-3}),
     (fs.Adam, {"betas": (0.5, 0.9), "amsgrad": True, "weight_decay": 0.1}),
     (fs.AdamW, {"lr": 0.01, "weight_decay": 0.1, "clip_norm": 5.5}),
 ]
@@ -161,3 +162,43 @@ def test_a_tensor_whose_storage_was_freed_is_refused():
         grad.untyped_storage().resize_(size)
         with pytest.raises(ValueError, match="storage"):
             optimizer.step(grad)
+
+
+def test_a_storage_can_be_freed_and_filled_again():
+    weight, grad = torch.zeros(3), torch.ones(3)
+    optimizer = fs.SGD(weight, lr=1.0, average=fs.Polyak())
+    optimizer.step(grad)
+    for tensor in (weight, grad):
+        tensor.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="storage"):
+        optimizer.step(torch.ones(3))
+    for tensor in (weight, grad):
+        tensor.untyped_storage().resize_(12)
+        tensor.fill_(2)
+    optimizer.step(grad)
+    assert weight.tolist() == [0] * 3
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_rate_that_is_a_tensor_is_followed_when_it_moves(dtype):
+    weights, rate = np.zeros(1), torch.ones((), dtype=dtype)
+    optimizer = fs.SGD(weights, rate)
+    optimizer.step(np.ones(1))
+    rate.share_memory_().fill_(10)
+    optimizer.step(np.ones(1))
+    assert (weights, optimizer.lr) == (-11, 10)
+
+
+def test_moments_averages_and_snapshots_follow_a_new_order_in_memory():
+    grad, runs = torch.arange(24.0).reshape(1, 2, 3, 4), []
+    for form in (torch.channels_last, torch.contiguous_format):
+        weight = torch.nn.Parameter(torch.zeros_like(grad))
+        optimizer = fs.SGD([weight], 1.0, momentum=0.5, average=fs.EMA(0.9))
+        optimizer.step([grad])
+        (snapshot := optimizer._snapshot()).capture()
+        weight.data = weight.data.contiguous(memory_format=form)
+        optimizer.step([grad])
+        runs.append([optimizer.state_dict()])
+        snapshot.restore()
+        runs[-1].append(optimizer.state_dict())
+    np.testing.assert_equal(*runs)

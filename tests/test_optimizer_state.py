@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 import pickle
 import weakref
 
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 
 import fastslope as fs
+from tests.interrupts import interrupted_at
 from tests.optimizer_oracle import BFLOAT16, Lion, assert_same_state
 
 SHAPES = {"w": (3, 5), "b": ()}
@@ -188,3 +190,29 @@ def test_svrg_keeps_its_first_anchor_through_a_rollback_to_the_start():
         pilot.step(loss)
     assert pilot.events[0].kind == "rollback"
     assert loss < 1e-9
+
+
+def test_an_interrupted_rollback_is_all_or_nothing():
+    optimizer, grads = fs.SGD([np.ones(2), np.ones(3)], 1.0, momentum=0.5), [np.ones(2), np.ones(3)]
+    snapshot, states, seen = optimizer._snapshot(), [optimizer.state_dict()], set()
+    snapshot.capture()
+    optimizer.step(grads)
+    states.append(optimizer.state_dict())
+    for line in itertools.count():
+        optimizer.load_state_dict(states[1])
+        if not interrupted_at(line, snapshot.restore):
+            break
+        assert_same_state(optimizer, states[optimizer.steps])
+        seen.add(optimizer.steps)
+    assert seen == {0, 1}
+
+
+def test_what_is_saved_after_an_interrupted_change_of_options_loads():
+    loader = fs.SGD(np.ones(2))
+    for line in itertools.count(0, 5):
+        optimizer = fs.SGD(np.ones(2), 1.0)
+        interrupted = interrupted_at(line, lambda: optimizer.configure(momentum=0.5))  # noqa: B023
+        loader.load_state_dict(optimizer.state_dict())
+        if not interrupted:
+            break
+    assert loader.momentum == 0.5

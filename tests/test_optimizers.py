@@ -232,7 +232,7 @@ def test_bfloat16_moments_do_not_stall(device):
 
 
 @pytest.mark.parametrize("state_dtype", [None, "bfloat16"])
-def test_o2_moments_never_turn_subnormal(device, state_dtype):
+def test_moments_never_turn_subnormal(device, state_dtype):
     weights = device.put(np.ones(8), np.float32)
     optimizer = fs.Adam(weights, betas=(0.9, 0.95), state_dtype=state_dtype)
     optimizer.step(device.put(np.ones(8), np.float32))
@@ -247,7 +247,7 @@ def test_o2_moments_never_turn_subnormal(device, state_dtype):
 
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("kind", KINDS)
-def test_o3_zero_gradients_in_half_precision_change_nothing(device, rng, kind, dtype):
+def test_zero_gradients_in_half_precision_change_nothing(device, rng, kind, dtype):
     start = rng.normal(size=50).astype(dtype)
     weights = device.put(start)
     optimizer = kind(weights)
@@ -257,7 +257,7 @@ def test_o3_zero_gradients_in_half_precision_change_nothing(device, rng, kind, d
 
 
 @pytest.mark.parametrize(("dtype", "steps"), [(np.float32, 2**24), (BFLOAT16, 256)])
-def test_o6_the_count_goes_on(device, dtype, steps):
+def test_the_count_goes_on(device, dtype, steps):
     optimizer = fs.Adam(device.put([1], dtype))
     state = optimizer.state_dict()
     state["counts"][:] = steps
@@ -266,20 +266,20 @@ def test_o6_the_count_goes_on(device, dtype, steps):
     assert optimizer.state_dict()["counts"].tolist() == [[steps + 1, steps + 1]]
 
 
-def test_o7_the_second_moment_is_exact(device):
+def test_the_second_moment_is_exact(device):
     optimizer = fs.Adam(device.put([0], np.float32))
     optimizer.step(device.put([1], np.float32))
     assert optimizer.state_dict()["moments"]["mean_square"][0] == pytest.approx(0.001, rel=1e-6)
 
 
-def test_o8_decay_comes_before_the_update(device):
+def test_decay_comes_before_the_update(device):
     weights = device.put([1.0])
     fs.AdamW(weights, lr=0.1, weight_decay=0.5).step(device.put([1.0]))
     assert device.get(weights) == pytest.approx(0.85)
 
 
 @pytest.mark.slow
-def test_o1_indices_have_64_bits(device):
+def test_indices_have_64_bits(device):
     if device.kind == "emulated":
         pytest.skip("too large to emulate")
     weights, grad = (device.xp.zeros(2**31 + 5, np.uint16) for _ in range(2))

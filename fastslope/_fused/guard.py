@@ -14,18 +14,22 @@ from fastslope._fused.layout import address_of, is_masked_array
 
 Describe = Callable[[Any], tuple[int, Any]]
 
+_EMPTY = 64  # the address of an array that has none, as 0 means that none was given
+
 
 def _numpy(array: Any) -> tuple[int, Any]:
     return array.ctypes.data, (array.dtype, array.shape, array.strides, array.flags.writeable)
 
 
 def _cupy(array: Any) -> tuple[int, Any]:
-    return array.data.ptr, (array.dtype, array.shape, array.strides, array.data.device_id)
+    form = array.dtype, array.shape, array.strides, array.data.device_id
+    return array.data.ptr or _EMPTY, form
 
 
 def _tensor(tensor: Any) -> tuple[int, Any]:
     capacity = tensor.untyped_storage().nbytes()  # a storage can shrink under its tensor
-    return tensor.data_ptr(), (tensor.dtype, tensor.shape, tensor.stride(), tensor.device, capacity)
+    form = tensor.dtype, tensor.shape, tensor.stride(), tensor.device, capacity
+    return tensor.data_ptr() or _EMPTY, form
 
 
 def _none(_: None) -> tuple[int, Any]:

@@ -5,7 +5,11 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
+import numpy as np
+
+from fastslope._compile.objects import refuse_overrides
 from fastslope._core import checks, interop, swaps
+from fastslope._fused.layout import working
 from fastslope._optim import norm, pipeline
 from fastslope._optim.averages.base import Average
 from fastslope._optim.averages.swap import REFUSAL
@@ -181,6 +185,31 @@ class Optimizer(OptimizerState):
 
     def _snapshot(self) -> Snapshot:
         return Snapshot(self)
+
+    @property
+    def _numba_type_(self) -> Any:
+        refuse_overrides(self, Optimizer, "step", "lr")
+        (_, dtype, order), *_ = self._weights.layout.slots
+        if not (self._single and isinstance(self._source, np.ndarray) and dtype == working(dtype)):
+            raise TypeError(
+                "a compiled function takes an optimizer of one float32 or float64 NumPy array; "
+                "fastslope.flatten makes one of many"
+            )
+        return self._device.backend("_optim.compiled").numba_type(dtype, order)
+
+    def _enter_compiled(self) -> tuple[int, Any]:
+        with self._lock:
+            self._refuse_if_swapped()
+            runners, rate = self._stepper.runners, self._rate
+            if "compiled" not in runners:
+                shared = self._device.backend("_optim.compiled").Shared
+                runners["compiled"] = shared(self._stepper, self._applied)
+            rate.poll()
+            needs_python = rate.polled or self._all_reduce is not None
+            return runners["compiled"].entered(rate.lend(), needs_python), self._stepper
+
+    def _step_for_compiled(self) -> None:
+        self.step(self._stepper.runners["compiled"].gradient())
 
 
 def _option(name: str) -> property:

@@ -8,14 +8,14 @@ import torch
 from fastslope._fused.tensors import is_sharded, local, outgrows_storage
 
 
-def _axes(tensor: Any) -> list[int]:
-    """From the slowest in memory."""
-    return sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis))
-
-
-def fills_one_block(tensor: Any) -> bool:
-    lazy = tensor.is_conj() or tensor.is_neg()
-    return not lazy and (tensor.is_contiguous() or tensor.permute(_axes(tensor)).is_contiguous())
+def fills_one_block(tensor: Any, order_of: Any = None) -> bool:
+    """With its axes in any order, or in that of another tensor."""
+    strides, filled = (tensor if order_of is None else order_of).stride(), 1
+    for axis in sorted(range(tensor.ndim), key=strides.__getitem__):
+        if tensor.shape[axis] > 1 and tensor.stride(axis) != filled and tensor.numel():
+            return False
+        filled *= tensor.shape[axis]
+    return not (tensor.is_conj() or tensor.is_neg())
 
 
 def moment_dtype(parameter: Any, state_dtype: str | None) -> Any:
@@ -32,8 +32,7 @@ def is_moment_of(parameter: Any, value: Any, dtype: Any) -> bool:
     ours, theirs = local(value), local(parameter)
     return (
         (ours.dtype, ours.device, ours.shape) == (dtype, theirs.device, theirs.shape)
-        and fills_one_block(ours)
-        and ours.permute(_axes(theirs)).is_contiguous()
+        and fills_one_block(ours, theirs)
         and not outgrows_storage(ours)
     )
 

@@ -49,7 +49,8 @@ def _finish(job: int, argument: float) -> None:
     totals[0], totals[1] = first, second
 
 
-def _serial(job: int, argument: float) -> None:
+@jitable
+def run_serially(job: int, argument: float) -> None:
     for share in range(word(job, _SHARES)):
         _run_share(job, share, argument)
     _finish(job, argument)
@@ -64,7 +65,7 @@ def _threaded(job: int, argument: float) -> None:
 @functools.cache
 def _drivers() -> tuple[Any, Any]:
     """They reach a plan's code by address, so each is compiled once for all plans."""
-    serial = kernel(_serial, nogil=True).compile((numba.int64, numba.float64))
+    serial = kernel(run_serially, nogil=True).compile((numba.int64, numba.float64))
     return serial, kernel(_threaded, nogil=True, parallel=True)
 
 
