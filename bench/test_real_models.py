@@ -1,4 +1,4 @@
-"""Optimizers as real training scripts set them up: two groups with clipping, and embedding tables."""
+"""Optimizers as training scripts set them up: two groups with clipping, and embedding tables."""
 
 import itertools
 
