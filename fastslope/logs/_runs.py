@@ -87,7 +87,7 @@ def _read_runs(
     for files, log in distinct(joined(chosen)):
         notes = [f"{'Joined' if len(files) > 1 else 'Read'} {listed(files)}.", *log.notes]
         if beside := [it for it in ranks if it.parent == files[0].parent and it not in chosen]:
-            notes.append(f"Left out {listed(beside)}, as another record of the same run.")
+            notes.append(f"Left out the other kinds of log beside it: {listed(beside)}.")
         if not runs:
             notes += [f"Skipped {problem}." for problem in problems[:5]]
         name = files[0].parent if log.format == EVENTS else files[0]

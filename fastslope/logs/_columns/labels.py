@@ -30,7 +30,7 @@ def separated(table: Table) -> list[Table]:
             main, is_split = "0", True
             notes += (f"{len(groups):,} ranks wrote this log, and rank 0 is read.",)
         elif kind == "loop":  # unmarked validation loops are shorter than the training loop
-            main = max(groups, key=int)
+            main = max(groups, key=lambda end: (len(end), end))
             notes += (f"Loops of several lengths take turns, and those of {main} are read.",)
         if not is_split:
             continue

@@ -157,6 +157,7 @@ class _Console:
         counts = [self._cells(kind.lines, name).cast(float, strict=False) for name in kind.counters]
         return counts[0].to_numpy() + 1j * counts[-1].to_numpy()
 
+    @np.errstate(invalid="ignore")
     def _carries_on(self, leader: _Kind, kind: _Kind) -> bool:
         """Whether most lines fall between the leader's counts, or before or after all its lines."""
         after = np.searchsorted(leader.lines, kind.lines)

@@ -10,7 +10,8 @@ from fastslope.logs._columns.table import ABSENT, NUMBER, unique_names
 _LONGEST_LINE = 1 << 16
 _VALUE = (
     r"(?:(?:tensor|Tensor|tf\.Tensor|Array|array|np\.float\d\d)\()?[\['\"]? {0,9}"
-    rf"(?P<value>(?>{NUMBER})(?:(?<![a-zA-Z])\w+)?)(?![\w%]|:\d)"
+    rf"(?P<value>(?>{NUMBER})(?:(?<![a-zA-Z])\w+?)??)"
+    r"(?:(?![\w%]|:\d)|(?<=\.\d)(?=[A-Za-z]{3}))"  # another message may run into a number
 )
 _TOKEN = re.compile(
     r"(?<![\w./])(?P<word>[^\W\d](?:\w|[/.@'-](?=\w)){0,99}(?:\([A-Za-z]{1,20}\))?)"
