@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 pytestmark = pytest.mark.emulated
-for needed in ("pytest_benchmark", "torch"):
+for needed in ("pytest_benchmark", "xdist", "torch"):
     pytest.importorskip(needed)
 
 OTHER_TESTS = """
@@ -43,6 +43,7 @@ def test_each_stage_runs_in_turn_and_a_failure_is_reported(tmp_path):
     assert wrong.startswith("failed") and wrong.endswith("test_wrong")
     assert right.startswith("passed") and right.endswith("test_right")
     assert any("assert (1 + 1) == 3" in line for line in lines)
+    assert "| emulated, AdamW, 1e4 |" in done.stdout
     assert done.returncode == 1 and f"{len(ours) + 1} passed, 1 failed" in done.stdout
 
 

@@ -62,7 +62,7 @@ def main():
     results, marker = options.results.resolve(), "emulated" if options.emulated else "gpu"
     results.write_text("", "utf-8")
     shared = ["-p", "bench.gpu.results", f"--results={results}", "--continue-on-collection-errors"]
-    workers = [] if options.emulated else ["--numprocesses=auto", "--maxprocesses=8"]
+    workers = ["--numprocesses=auto", f"--maxprocesses={1 if options.emulated else 8}"]
     tests = ["-m", f"{marker} and not slow", *workers]
     stages = [  # each with the share of the time by which it must end
         ("the smoke tests", 0.2, [SMOKE, *tests]),

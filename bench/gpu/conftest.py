@@ -1,4 +1,4 @@
-"""Races on a GPU. Under emulation each runs once, small and untimed, to keep its code working."""
+"""Races on a GPU. Under emulation each is small and brief, only to keep its code working."""
 
 import numpy as np
 import pytest
@@ -24,7 +24,7 @@ def copy_of(cuda):  # noqa: F811
 
 
 @pytest.fixture
-def gpu_race(cuda, request):  # noqa: F811
+def gpu_race(cuda, race, size):  # noqa: F811
     """`race`, where a turn queues `calls` calls and then waits for the device."""
 
     def waited(function, calls):
@@ -36,13 +36,10 @@ def gpu_race(cuda, request):  # noqa: F811
         return turn
 
     def run(label, ours, peers, *, target=None, calls=5):
-        if cuda.kind != "gpu":
-            for function in (ours, *peers.values()):
-                waited(function, 1)()
-            return None
+        calls, label = size(calls, 1), size(label, f"emulated, {label}")
         turns = {name: waited(peer, calls) for name, peer in peers.items()}
-        race = request.getfixturevalue("race")
-        return race(label, waited(ours, calls), turns, target=target, per=calls)
+        options = {"target": size(target, None), "rounds": size(9, 1)}
+        return race(label, waited(ours, calls), turns, per=calls, **options)
 
     yield run
     if cuda.kind == "gpu":

@@ -117,5 +117,5 @@ def test_host_time_of_a_scheduler_step(cuda, size):
         cuda.xp.cuda.Device().synchronize()
         times.append(seconds(lambda: scheduler.step(loss), calls))
     assert scheduler.state_dict()["steps"] == 2 + 25 * calls
-    if cuda.kind == "gpu":
-        ROWS.append(Row("scheduler step, host time", statistics.median(times), {"limit": 1e-5}, 1))
+    label = f"{size('', 'emulated, ')}scheduler step, host time"
+    ROWS.append(Row(label, statistics.median(times), {"limit": 1e-5}, size(1, None)))
