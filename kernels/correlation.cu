@@ -51,7 +51,8 @@ KERNEL sum_blocks(const Value* y, const double* x, i64 x_step, i64 rows, i64 siz
     if (warp_in_grid() >= rows * parts) return;
     const Part part(y, x, x_step, size, parts, cutoffs, pushed);
     const double* fit = fields + part.row;
-    const double slope = fit[0], sigma = fit[2 * rows], centre = fit[6 * rows], level = fit[7 * rows];
+    const double slope = fit[0], sigma = fit[2 * rows];
+    const double centre = fit[6 * rows], level = fit[7 * rows];
     const auto residual_at = [&](i64 step) {
         return residual(part.position(step) - centre, part.value(step), level, slope) / sigma;
     };
@@ -74,13 +75,13 @@ KERNEL sum_blocks(const Value* y, const double* x, i64 x_step, i64 rows, i64 siz
         const double r = keeps ? residual_at(first + lane) : 0.0;
         const double neighbour = from_lane(r, highest_lane(earlier));
         if (keeps) {
-            const i64 rank = taken + __popc(earlier);
+            const i64 nth = taken + __popc(earlier);
             const double dx = part.position(first + lane) - centre;
-            const double jump = rank ? r - (earlier ? neighbour : last) : 0.0;
+            const double jump = nth ? r - (earlier ? neighbour : last) : 0.0;
             mine.spread = fma(dx, dx, mine.spread), mine.jumps = fma(jump, jump, mine.jumps);
 #pragma unroll
             for (int block = 0; block < BLOCKS; block++)
-                if (rank * blocks < (block + 1) * n) mine.r[block] += r, mine.x[block] += dx;
+                if (nth * blocks < (block + 1) * n) mine.r[block] += r, mine.x[block] += dx;
         }
         if (lanes) last = from_lane(r, highest_lane(lanes));
         taken += __popc(lanes);

@@ -48,7 +48,7 @@ DEVICE void report(i64* count, i64 stall) {
 
 // A warp's values, from `begin` to `end` as distances from the end of their row. Each lane walks
 // `run` of them, an odd number so that the lanes use different banks of shared memory.
-// With cut-offs, the kept values close ranks.
+// With cut-offs, the kept values are numbered afresh.
 struct Tile {
     const Value* last;
     Value* staged;
@@ -189,7 +189,8 @@ KERNEL test_tiles(const Value* y, i64 rows, i64 size, i64 tiles, i64 run, const 
         if (s.scale == longer.scale && falls_throughout(s, longer, tile.trimmed, z2)) return;
     }
     tile.load();
-    const Suffix earlier = from_lane(scanned(tile.sum_of_lane()), (lane_in_warp() + WARP - 1) % WARP);
+    const int previous = (lane_in_warp() + WARP - 1) % WARP;
+    const Suffix earlier = from_lane(scanned(tile.sum_of_lane()), previous);
     i64 stall = 0;
     tile.walk(lane_in_warp() ? extended(s, earlier) : s, [&](Suffix suffix, i64 length) {
         if (stalls(suffix, z2)) stall = length;

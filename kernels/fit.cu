@@ -26,7 +26,8 @@ KERNEL join_parts(const Summary* summaries, i64 rows, i64 parts, Summary* fewer)
     const i64 groups = divide_up(parts, GROUP), row = thread_in_grid() / groups;
     if (row >= rows) return;
     const i64 first = (thread_in_grid() - row * groups) * GROUP;
-    fewer[thread_in_grid()] = joined(summaries + row * parts + first, min(parts - first, (i64)GROUP));
+    const i64 count = min(parts - first, (i64)GROUP);
+    fewer[thread_in_grid()] = joined(summaries + row * parts + first, count);
 }
 
 KERNEL write_fits(const Summary* summaries, i64 rows, i64 parts, i64 size, const i64* pushed,

@@ -15,7 +15,7 @@ __device__ __noinline__ Summary summarise_tile(Series tile) {
     return summarise(tile, TILE, LARGEST);
 }
 
-// A warp to each whole tile of values. If `slopes_only`, a line may lack its norm, which is quicker.
+// A warp to each whole tile of values. If `slopes_only`, a line may lack its norm, to save time.
 KERNEL summarise_tiles(const Value* y, const double* x, i64 count, bool slopes_only,
                        Summary* tiles) {
     if (warp_in_grid() >= count) return;
@@ -76,7 +76,8 @@ KERNEL finite_slopes(const Value* y, i64 size, i64 tiles, i64 window, i64 run, i
 #pragma unroll
     for (int k = 0; k < RUN; k++) {
         if (k >= run) continue;
-        const double slope = fma(fma(-(centre + k), moments[k].r, moments[k].xr), per_spread, chord);
+        const double covariance = fma(-(centre + k), moments[k].r, moments[k].xr);
+        const double slope = fma(covariance, per_spread, chord);
         slopes[segment.first + k] = slope;
         finite &= is_finite(slope);
     }

@@ -1,6 +1,6 @@
 // Sums over every window, with nothing ever subtracted, so that a huge value leaves no trace.
 //
-// A warp takes a tile of windows, `run` neighbours to each lane. The windows of `lanes` neighbouring
+// A warp takes a tile of windows, `run` neighbours to each lane. The windows of `lanes` adjacent
 // lanes make a segment: all hold the values from `left` to `right`, and each some more on either
 // side. Sums run outwards from those shared values. In a long window, the `covered` values after
 // `left` come already summarised.

@@ -24,18 +24,18 @@ DEVICE Index keys_below(const u64* sorted, Index size, u64 key) {
 }
 
 // A quantile's index among this many ascending values, or -1 if there are none.
-DEVICE i64 rank_among(i64 count, double quantile) {
+DEVICE i64 quantile_index(i64 count, double quantile) {
     return count ? (i64)rank_position((double)count, quantile) : -1;
 }
 
-// The bytes found so far, and the rank among the keys that share them: -1 if none is finite.
+// The bytes found so far, and the index among the keys that share them: -1 if none is finite.
 struct Search {
     u64 prefix;
-    i64 rank;
+    i64 nth;
 };
 
 DEVICE double value_of(Search search) {
-    if (search.rank < 0) return NOT_A_NUMBER;
+    if (search.nth < 0) return NOT_A_NUMBER;
     return __longlong_as_double(search.prefix & SIGN ? search.prefix ^ SIGN : ~search.prefix);
 }
 
@@ -57,12 +57,12 @@ DEVICE Search narrow(Search search, const Count* bins, int shift, double quantil
     const int first = threadIdx.x * (BINS / THREADS), last = first + BINS / THREADS;
     i64 mine = 0;
     for (int bin = first; bin < last; bin++) mine += bins[bin];
-    if (shift == FIRST_SHIFT) search.rank = rank_among(block_sum(mine), quantile);
-    i64 rank = search.rank - block_scan(mine, 0LL, [](i64 a, i64 b) { return a + b; });
+    if (shift == FIRST_SHIFT) search.nth = quantile_index(block_sum(mine), quantile);
+    i64 nth = search.nth - block_scan(mine, 0LL, [](i64 a, i64 b) { return a + b; });
     if (threadIdx.x == 0) found = {0, -1};
     __syncthreads();
-    for (int bin = first; bin < last; rank -= bins[bin++])
-        if (0 <= rank && rank < (i64)bins[bin]) found = {search.prefix | (u64)bin << shift, rank};
+    for (int bin = first; bin < last; nth -= bins[bin++])
+        if (0 <= nth && nth < (i64)bins[bin]) found = {search.prefix | (u64)bin << shift, nth};
     __syncthreads();
     return found;
 }

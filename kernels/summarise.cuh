@@ -53,7 +53,8 @@ DEVICE Pass sum_residuals(Series series, int count, double ceiling, int anchor, 
 __device__ __noinline__ Line merge_points(Series series, int count, double ceiling) {
     Line line{};
 #pragma unroll 1
-    for (int i = lane_in_warp(); i < count; i += WARP) line = merge(line, series.single(i, ceiling));
+    for (int i = lane_in_warp(); i < count; i += WARP)
+        line = merge(line, series.single(i, ceiling));
     return warp_reduce(line, [](Line a, Line b) { return merge(a, b); });
 }
 

@@ -39,7 +39,8 @@ KERNEL update(const i64* table, const i64* arrays, int count, u32* tickets, cons
         const double sum = block_sum(sums[k]);
         if (threadIdx.x == 0) partials[2 * (first_partial + block) + k] = sum;
     }
-    if (!totals || !__syncthreads_or(threadIdx.x == 0 && is_last(tickets + count, gridDim.x))) return;
+    if (!totals || !__syncthreads_or(threadIdx.x == 0 && is_last(tickets + count, gridDim.x)))
+        return;
     __threadfence();
     for (int k = 0; k < 2; k++) {
         double sum = 0;

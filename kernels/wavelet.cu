@@ -1,13 +1,14 @@
 // Long rolling quantiles and trimmed rolling fits, by a wavelet matrix that is built as it is used.
 //
-// Each value gets its rank, which ties share. From the top bit of the ranks down, the sequence is
-// split stably into zeros and ones. A window's candidates stay one range of it, and follow the side
-// that holds the quantile. Zeros that are left behind lie below the quantile, and enter the fit.
+// Each value gets its ordinal, the number of smaller values. From the top bit of the ordinals down,
+// the sequence is split stably into zeros and ones. A window's candidates stay one range of it, and
+// follow the side that holds the quantile. Zeros that are left behind lie below the quantile, and
+// enter the fit.
 #include "select.cuh"
 #include "tree.cuh"
 
 struct Query {
-    i64 begin, end, rank, finite, below_begin, below_end;
+    i64 begin, end, nth, finite, below_begin, below_end;
 };
 
 KERNEL make_keys(const Value* y, i64 size, u64* keys) {
@@ -17,23 +18,23 @@ KERNEL make_keys(const Value* y, i64 size, u64* keys) {
 
 // Only values that are not finite have the bit `top`. Item i's bit goes in bits[i + 1], so that a
 // cumulative sum counts the ones before each item.
-KERNEL make_ranks(const u64* keys, const u64* sorted, i64 size, int top, i64* ranks, i64* order,
-                  i64* bits) {
+KERNEL make_ordinals(const u64* keys, const u64* sorted, i64 size, int top, i64* ordinals,
+                     i64* order, i64* bits) {
     const i64 i = thread_in_grid();
     if (i >= size) return;
-    ranks[i] = keys[i] == NO_KEY ? 1LL << top : keys_below(sorted, size, keys[i]);
+    ordinals[i] = keys[i] == NO_KEY ? 1LL << top : keys_below(sorted, size, keys[i]);
     order[i] = i;
-    bits[i + 1] = ranks[i] >> top;
+    bits[i + 1] = ordinals[i] >> top;
 }
 
-KERNEL split(const i64* ones, i64 size, int bit, const i64* ranks, const i64* order, i64* new_ranks,
-             i64* new_order, i64* bits) {
+KERNEL split(const i64* ones, i64 size, int bit, const i64* ordinals, const i64* order,
+             i64* new_ordinals, i64* new_order, i64* bits) {
     const i64 i = thread_in_grid();
     if (i >= size) return;
-    const i64 to = ranks[i] >> bit & 1 ? size - ones[size] + ones[i] : i - ones[i];
-    new_ranks[to] = ranks[i];
+    const i64 to = ordinals[i] >> bit & 1 ? size - ones[size] + ones[i] : i - ones[i];
+    new_ordinals[to] = ordinals[i];
     new_order[to] = order[i];
-    if (bit) bits[to + 1] = ranks[i] >> (bit - 1) & 1;
+    if (bit) bits[to + 1] = ordinals[i] >> (bit - 1) & 1;
 }
 
 // Keeps the finite values of each window, after the split on the top bit.
@@ -41,7 +42,7 @@ KERNEL start_queries(const i64* ones, i64 windows, i64 window, double quantile, 
     const i64 i = thread_in_grid();
     if (i >= windows) return;
     const i64 begin = i - ones[i], end = i + window - ones[i + window], finite = end - begin;
-    queries[i] = {begin, end, rank_among(finite, quantile), finite, 0, 0};
+    queries[i] = {begin, end, quantile_index(finite, quantile), finite, 0, 0};
 }
 
 KERNEL descend(const i64* ones, i64 size, i64 windows, Query* queries) {
@@ -49,12 +50,12 @@ KERNEL descend(const i64* ones, i64 size, i64 windows, Query* queries) {
     if (i >= windows) return;
     const Query q = queries[i];
     const i64 begin = q.begin - ones[q.begin], end = q.end - ones[q.end], zeros = size - ones[size];
-    if (q.rank < end - begin)
-        queries[i] = {begin, end, q.rank, q.finite, 0, 0};
+    if (q.nth < end - begin)
+        queries[i] = {begin, end, q.nth, q.finite, 0, 0};
     else
         queries[i] = {zeros + ones[q.begin],
                       zeros + ones[q.end],
-                      q.rank - (end - begin),
+                      q.nth - (end - begin),
                       q.finite,
                       begin,
                       end};

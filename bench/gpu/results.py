@@ -28,7 +28,8 @@ class Recorder:
 
     def pytest_runtest_logreport(self, report):
         if report.when == "call" or not report.passed:
-            self.write(f"{report.outcome} {report.nodeid}", report.longreprtext)
+            details = "" if report.passed else report.longreprtext
+            self.write(f"{report.outcome} {report.nodeid}", details)
         if report.when == "call":
             for _, text in report.user_properties:
                 self.write(f"counted {text}")

@@ -25,7 +25,7 @@ def counts_program(dtype: Any) -> Program:
 def count_stalled(
     device: Gpu, series: Array, score: float, sign: float, quantile: float | None
 ) -> Array:
-    """The longest suffix where `sign * y` does not fall. With a `quantile`, ranks are closed."""
+    """The longest suffix where `sign * y` does not fall. A `quantile` renumbers the values."""
     xp, (rows, size) = device.xp, series.shape
     counts, anchors = xp.full((2, rows), size, np.int64)
     if size == 0:

@@ -11,7 +11,7 @@ from fastslope._core.gpu import Gpu
 from fastslope._stats.cuda.statistics import LINE, Tables, for_each, program
 
 LEAF = 8  # values in the smallest node of a tree
-BATCH = 2**22  # windows that are ranked at a time, which bounds the scratch memory
+BATCH = 2**22  # windows that are searched at a time, which bounds the scratch memory
 
 
 def wavelet_program(dtype: Any, uneven: bool = False) -> Program:
@@ -57,13 +57,13 @@ class _Batch:
         for_each(self.code, self.device, name, self.y.size, *arguments)
 
     def descend(self, quantile: float) -> Iterator[Array]:
-        """Yields the values' order after each split by rank. It is valid until the next."""
+        """Yields the values' order after each split. It is valid until the next."""
         xp, size, windows = self.device.xp, self.y.size, self.windows
         top = size.bit_length()
         keys, bits = xp.empty(size, np.uint64), xp.zeros(size + 1, np.int64)
-        items, spare = xp.empty((2, 2, size), np.int64)  # ranks and order
+        items, spare = xp.empty((2, 2, size), np.int64)  # ordinals and order
         self.launch("make_keys", self.y, size, keys)
-        self.launch("make_ranks", keys, xp.sort(keys), size, top, *items, bits)
+        self.launch("make_ordinals", keys, xp.sort(keys), size, top, *items, bits)
         for bit in range(top, -1, -1):
             ones = xp.cumsum(bits)
             self.launch("split", ones, size, bit, *items, *spare, bits)
