@@ -173,7 +173,7 @@ class _Hooks(Callback, keras.callbacks.Callback):
     def on_train_end(self, logs: Any = None) -> None:
         if self._training is not None:
             for name in _SAVING:
-                vars(self.model).pop(name, None)
+                self.model.__dict__.pop(name, None)
             self._end()
 
     def _resume(self, fit: _Fit, epoch: int) -> None:
@@ -200,7 +200,7 @@ class _Hooks(Callback, keras.callbacks.Callback):
             if not running or self._may_replace(filepath):
                 return getattr(type(model), name)(model, filepath, *arguments, **keywords)
 
-        vars(model).update({name: functools.partial(guarded, name) for name in _SAVING})
+        model.__dict__.update({name: functools.partial(guarded, name) for name in _SAVING})
 
     def _report(self, event: Event) -> None:
         if (self.params or {}).get("verbose"):

@@ -133,7 +133,7 @@ def fully_sharded(make, rank=None):
 
 
 def sharded_autopilots(rank):
-    return [fully_sharded(make, rank) for make in (torch.optim.AdamW,)]
+    return [fully_sharded(make, rank) for make in (torch.optim.AdamW, ft.AdamW)]
 
 
 def autopilot_callback(framework, rank):

@@ -48,3 +48,17 @@ def test_two_mpi_ranks_train_as_one_does():
     )
     assert one.stdout == two.stdout and ": rollback: " in two.stdout
     assert float(two.stdout.split()[-1]) < 0.05
+
+
+def test_the_fine_tune_survives_a_nan_batch(tmp_path):
+    pytest.importorskip("transformers")
+    example = runpy.run_path(str(EXAMPLES / "fine_tune.py"))
+    callback = example["AutopilotCallback"]()
+    try:
+        trainer = example["build"](tmp_path, 3e-4, [callback], steps=30)
+    except OSError:
+        pytest.skip("the pretrained model cannot be downloaded")
+    example["spoil_batch"](trainer, 20)
+    trainer.train()
+    assert ("rollback", 21) in [(event.kind, event.step) for event in callback.events]
+    assert callback.done and trainer.evaluate(trainer.eval_dataset[:128])["eval_loss"] < 2.1

@@ -141,7 +141,7 @@ def ready_to_roll_back(make):
     return model, optimizer, pilot, start
 
 
-@pytest.mark.parametrize("make", [torch.optim.Adam])
+@pytest.mark.parametrize("make", [torch.optim.Adam, ft.AdamW])
 def test_a_rollback_loads_the_moments_in_place(make):
     model, optimizer, pilot, start = ready_to_roll_back(make)
     moments = [state["exp_avg"] for state in optimizer.state.values()]

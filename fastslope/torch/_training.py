@@ -4,7 +4,6 @@ import copy
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -168,10 +167,9 @@ def _optimizer_state(optimizer: Any) -> State:
 def _restore_optimizer(optimizer: Any, saved: State) -> None:
     """The rates stay as they are, and so do groups that were added since."""
     live = optimizer.state_dict()
-    groups = [
-        group | {name: item for name, item in old.items() if name not in _RATES}
-        for group, old in zip_longest(live["param_groups"], saved["param_groups"], fillvalue={})
-    ]
+    groups = [dict(group) for group in live["param_groups"]]
+    for group, old in zip(groups, saved["param_groups"], strict=False):
+        group.update({name: item for name, item in old.items() if name not in _RATES})
     state = _copied({**saved, "param_groups": None}, live)
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
     for index, parameter in enumerate(parameters):

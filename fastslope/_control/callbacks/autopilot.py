@@ -57,7 +57,7 @@ class Piloting(Callback):
         if not resumes:
             self._start(step, total)
         elif state is not None:  # which brings the options; with these the rates stay as loaded
-            given = {name: self._options.get(name) for name in ("save", "restore")}
+            given = {n: self._options[n] for n in self._options.keys() & {"save", "restore"}}
             self._pilot = Autopilot(training, restarts=0, all_reduce=training.all_reduce, **given)
             self._pilot.load_state_dict(state)
 
