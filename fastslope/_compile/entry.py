@@ -13,27 +13,18 @@ from numba.extending import intrinsic
 from fastslope._compile.jit import kernel
 
 
-def on_values(
-    *, nogil: bool = False, layout: str = "C", optional: bool = False
-) -> Callable[[Any], Any]:
+def on_values(*, nogil: bool = False, layout: str = "C") -> Callable[[Any], Any]:
     """For a kernel whose first argument is a float array of that `layout`, which it only reads.
 
     It is compiled on first use for each dtype, and read-only arrays share that build. It cannot
     allocate, which spares it Numba's reference counting. Later calls skip Numba's dispatch, so
     they must pass the same types and layouts as the first; NUMBA_BOUNDSCHECK=1 checks that too.
-    A caller that counts nanoseconds can call `.builds[dtype]` itself. An `optional` second
-    argument may be None, for which there is a build of its own.
+    A caller that counts nanoseconds can call `.builds[dtype]` itself.
     """
 
     def decorate(function: Any) -> Any:
-        if not optional:
-            return entry_point(function, "")
-        given, absent = entry_point(function, ""), entry_point(function, "None")
-        return lambda values, x, *rest: (absent if x is None else given)(values, x, *rest)
-
-    def entry_point(function: Any, variant: str) -> Any:
         def first_call(values: np.ndarray, *arguments: Any) -> Any:
-            dispatcher = kernel(function, values.dtype.name + variant, nogil=nogil, _nrt=False)
+            dispatcher = kernel(function, values.dtype.name, nogil=nogil, _nrt=False)
             first = numba.types.Array(numba.from_dtype(values.dtype), values.ndim, layout, True)
             build = dispatcher.compile((first, *map(numba.typeof, arguments)))
             dispatcher.disable_compile()

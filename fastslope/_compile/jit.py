@@ -39,6 +39,11 @@ def inlined(function: F) -> F:
     return register_jitable(**INLINED)(function)
 
 
+def returns_view(function: F) -> F:
+    """`inlined`, for a helper that returns an array, which Numba allows only with its runtime."""
+    return register_jitable(**INLINED, _nrt=True)(function)
+
+
 def kernel(function: Any, variant: str = "", **options: Any) -> Any:
     """A compiled entry point, cached on disk.
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 
@@ -16,6 +17,27 @@ def pointer(typing: Any, address: Any, kind: Any) -> Any:
         return builder.inttoptr(arguments[0], context.get_value_type(result))
 
     return result(types.int64, kind), generate
+
+
+@intrinsic
+def row_at(typing: Any, address: Any, row: Any, shape: Any, kind: Any) -> Any:
+    """`table[row]` of a contiguous table at an address, whose rows have that shape."""
+    result = types.Array(kind.instance_type, len(shape), "C")
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        lengths = cgutils.unpack_tuple(builder, arguments[2])
+        strides = [context.get_constant(types.intp, result.dtype.bitwidth // 8)]
+        for length in reversed(lengths):
+            strides.insert(0, builder.mul(strides[0], length))
+        start = builder.add(arguments[0], builder.mul(arguments[1], strides[0]))
+        array = context.make_array(result)(context, builder)
+        data = builder.inttoptr(start, array.data.type)
+        context.populate_array(
+            array, data=data, shape=lengths, strides=strides[1:], itemsize=strides[-1], meminfo=None
+        )
+        return array._getvalue()
+
+    return result(types.int64, types.intp, types.UniTuple(types.intp, len(shape)), kind), generate
 
 
 @intrinsic

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from fastslope._compile.jit import jitable
 from fastslope._stats.line import Line, mean
+from fastslope._stats.store import Design
 from fastslope.ops import sqrt, where
 
 
@@ -30,6 +31,11 @@ class Plateau(NamedTuple):
     origin: float  # the position of the window's first value
 
 
+def window_design(patience: int) -> Design:
+    """The quantile is the policy's, which can change."""
+    return Design(1, patience, 1.0, ranked=True)
+
+
 @jitable
 def shows_progress(line: Line, score: float, least_fall: float) -> bool:
     """`Phi(fall / stderr) >= probability`, multiplied out."""
@@ -38,6 +44,7 @@ def shows_progress(line: Line, score: float, least_fall: float) -> bool:
     return (line.n > 2) & (fall > 0) & (fall * sqrt(line.spread * freedom) >= score * line.norm)
 
 
+@jitable
 def after_plateau(lr: float, factor: float, min_lr: float) -> tuple[float, bool]:
     """The next rate, and whether to stop instead."""
     # The slack lets three drops of 0.1 reach a thousandth, whichever way they round.

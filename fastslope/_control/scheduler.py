@@ -8,17 +8,17 @@ import numpy as np
 
 from fastslope._control.events import Event, announce
 from fastslope._control.options import PlateauOptions
-from fastslope._control.plateau import Plateau, Policy
+from fastslope._control.plateau import Plateau, Policy, window_design
 from fastslope._core import checks, inputs
 from fastslope._core.devices import CPU, Array, device_named
 from fastslope._core.distributed import AllReduce, Ranks
+from fastslope._core.inputs import HOST_SCALARS
 from fastslope._core.state import Commit, State, Stateful, require_same
 from fastslope._stats.counts import count_steps_without_decrease
-from fastslope._stats.cpu.summarise import LARGEST
-from fastslope._stats.line import estimates, probabilities
+from fastslope._stats.line import centroid, estimates, probabilities
 from fastslope._stats.rows import shaped
-from fastslope._stats.stream import checked_store
-from fastslope._stats.trend import Trend
+from fastslope._stats.store import checked_state, empty_state
+from fastslope._stats.trend import trend_of
 
 TESTS_PER_WINDOW = 200
 
@@ -47,8 +47,7 @@ class PlateauScheduler(Stateful):
     [('drop', 5), ('drop', 10), ('drop', 15), ('stop', 20)]
     """
 
-    __slots__ = ("_device", "_options", "_ranks", "_rate", "_test")
-    _tests_per_window = TESTS_PER_WINDOW
+    __slots__ = ("_device", "_handle", "_options", "_ranks", "_rate", "_step", "_test")
 
     def __init__(
         self,
@@ -75,27 +74,28 @@ class PlateauScheduler(Stateful):
         if self._ranks and self._device is not CPU:
             raise ValueError("all_reduce works on the host; on a GPU, reduce the loss before step")
         with self._device.active():
-            self._rate = self._device.xp.empty(1, np.float64)
-        window = {"count": 0, "values": np.empty((1, 0)), "ceilings": np.full(1, LARGEST)}
+            self._attach(options.patience, self._device.xp.empty(1, np.float64))
+        window = empty_state(window_design(options.patience))
         self._adopt(options, lr, {**window, "steps": 0, "done": False})
 
     def step(self, loss: Any) -> Event | None:
         """Takes a loss. On a GPU this never waits and returns None: see `poll`."""
-        test = self._test
-        if self._ranks is not None:
-            loss = self._ranks.mean(checks.number("loss", loss))
-        elif type(loss) is not float:
-            given = loss
-            host = type(loss) in inputs.HOST_SCALARS
-            loss = float(loss) if host else inputs.scalar("loss", loss, self._device)
-            if type(loss) is not float:
-                with self._device.active(given):
-                    test.step(loss)
+        if (type(loss) is float or type(loss) in HOST_SCALARS) and self._handle:
+            step = self._step.call
+            if not step(self._handle, loss):
                 return None
-        if len(test.waiting) < test.free_steps:
-            test.waiting.append(loss)
+        elif not self._step_otherwise(loss):
             return None
-        return self.poll()[0] if test.step(loss) else None
+        return announce(self._event(self._test.decision()))
+
+    def _step_otherwise(self, loss: Any) -> bool:
+        if self._ranks is not None:
+            return self._test.step(self._ranks.mean(checks.number("loss", loss)))
+        value = inputs.scalar("loss", loss, self._device)
+        if self._handle:
+            return self._test.step(value)
+        with self._device.active(loss):
+            return self._test.step(value)
 
     def extend(self, losses: Any) -> list[Event]:
         """Takes each of `losses` in turn, and returns the events."""
@@ -109,7 +109,7 @@ class PlateauScheduler(Stateful):
             return self.poll()
 
     def poll(self) -> list[Event]:
-        """The events not yet returned. Only a scheduler on a GPU holds any back."""
+        """The events not yet returned. They wait here after steps on a GPU or in compiled code."""
         with self._device.active():
             return [announce(self._event(plateau)) for plateau in self._test.collect()]
 
@@ -121,7 +121,7 @@ class PlateauScheduler(Stateful):
     @property
     def lr(self) -> Any:
         """The current rate, which can also be set. On a GPU it is a live 0-d view of `rate`."""
-        return shaped(self._rate, ())
+        return self._rate.item() if self._handle else shaped(self._rate, ())
 
     @lr.setter
     def lr(self, lr: float) -> None:
@@ -159,11 +159,12 @@ class PlateauScheduler(Stateful):
         return self._options.min_lr or 0.0
 
     def _event(self, plateau: Plateau) -> Event:
-        sign = self._test.policy.sign
+        sign = 1.0 if self._options.mode == "min" else -1.0
         slope, intercept, sigma, stderr = estimates(plateau.line, plateau.origin)
         n, slope = int(plateau.line.n), sign * slope
         fit = (slope, sign * intercept, sigma, stderr, *probabilities(slope, stderr))
-        trend = Trend(n, self.patience - n, *fit)
+        centre, level = centroid(plateau.line, plateau.origin)
+        trend = trend_of((n, self.patience - n, *fit, centre, sign * level))
         subject, verb = ("loss", "fall") if sign > 0 else ("score", "rise")
         least = self._options.min_improvement
         evidence = f"slope {slope:+.2g} ± {stderr:.2g} a step" if n > 2 else "too few finite values"
@@ -178,11 +179,16 @@ class PlateauScheduler(Stateful):
         )
         return Event("stop" if plateau.stop else "drop", plateau.step, plateau.lr, trend, reason)
 
+    def _attach(self, patience: int, rate: Array) -> None:
+        test = self._device.backend("_control.plateau").PlateauTest(self._device, patience, rate)
+        self._rate, self._step = rate, test.quick_push
+        self._handle, self._test = test.handle if self._ranks is None else 0.0, test
+
     def _adopt(self, options: PlateauOptions, lr: float, window: State) -> None:
         patience = options.patience
         policy = Policy(
             patience=patience,
-            interval=max(patience // self._tests_per_window, 1),
+            interval=max(patience // TESTS_PER_WINDOW, 1),
             quantile=1 - options.quantile_discard,
             score=NormalDist().inv_cdf(options.probability),
             least_fall=options.min_improvement / patience,
@@ -190,24 +196,21 @@ class PlateauScheduler(Stateful):
             min_lr=options.min_lr or 0.0,
             sign=1.0 if options.mode == "min" else -1.0,
         )
+        warmup_left = max(options.warmup - window["steps"], 0)
         with self._device.active():
-            test = self._device.backend("_control.plateau").PlateauTest(
-                self._device, policy, self._rate
-            )
-            test.resume(window, max(options.warmup - window["steps"], 0))
+            self._test._load({**window, "policy": policy, "warmup_left": warmup_left})
             self._rate.fill(lr)
-            test = self._device.supersede(getattr(self, "_test", None), test)
-        self._options, self._test = options, test
+        self._options = options
 
     def _state(self) -> State:
         with self._device.active():
             lr = self._device.to_host(self._rate).item()
-            return {**self._options.as_dict(), "lr": lr, **self._test.state()}
+            return {**self._options.as_dict(), "lr": lr, **self._test._state()}
 
     def _prepare(self, state: Mapping[str, Any]) -> Commit:
         require_same(state, patience=self.patience)
         options, lr = PlateauOptions.among(state), checks.real("lr", state["lr"], 0)
-        window = checked_store(state, 1, self.patience)
+        window = checked_state(window_design(self.patience), state)
         window["steps"] = checks.integer("state's steps", state["steps"], window["count"])
         window["done"] = checks.flag("state's done", state["done"])
         if window["count"] and window["steps"] < options.warmup:
@@ -224,9 +227,21 @@ class PlateauScheduler(Stateful):
         rate = arguments.pop("rate")
         PlateauScheduler.__init__(self, 1.0, **arguments)
         with self._device.active():  # CuPy unpickles onto whichever device is current
-            self._rate = self._device.xp.asarray(rate)
-        del self._test
+            self._attach(self.patience, self._device.xp.asarray(rate))
         self.load_state_dict(state)
+
+    @property
+    def _numba_type_(self) -> Any:
+        if not self._handle:
+            raise TypeError("a compiled function takes a scheduler on the CPU, with no all_reduce")
+        return CPU.backend("_control.compiled").type_of(self)
+
+    def _enter_compiled(self) -> tuple[int, Any]:
+        return self._test.linked()
+
+    def _keep_decision(self) -> None:
+        """Of a compiled step, for `poll`."""
+        self._test.keep_decision()
 
     def __copy__(self) -> "PlateauScheduler":
         twin, pickled = object.__new__(type(self)), self.__getstate__()

@@ -44,10 +44,6 @@ class Device:
         """Whether work is being recorded in a CUDA graph, to be replayed without the host."""
         return False
 
-    def supersede(self, old: Any, new: Any) -> Any:
-        """The store to use in place of `old`, if there is one, with the contents of `new`."""
-        return new
-
 
 _NOTHING_TO_DO = nullcontext()
 CPU = Device()

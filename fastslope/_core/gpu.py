@@ -119,13 +119,6 @@ class Gpu(Device):
     def capturing(self) -> bool:
         return bool(self._cuda.get_current_stream(self.index).is_capturing())
 
-    def supersede(self, old: Any, new: Any) -> Any:
-        """Keeps the old memory, as a captured graph may go on writing to it."""
-        if not hasattr(old, "take_over"):
-            return new
-        old.take_over(new)
-        return old
-
 
 @functools.cache
 def _stream_reader(torch: Any, index: int) -> Callable[[int], int]:

@@ -74,6 +74,17 @@ def from_sums(x0: float, y0: float, slope: float, sums: Sums) -> Line:
     )
 
 
+@inlined
+def to_sums(line: Line) -> tuple[float, Sums]:
+    """The inverse of `from_sums`, with the fitted slope for the reference line's."""
+    n, _, _, old_slope, level, correction, centre, spread, norm = line
+    slope = old_slope + correction
+    level, correction = (old_slope - slope) * centre + level, (old_slope - slope) + correction
+    x, covariance = n * centre, correction * spread
+    squares = norm * norm + n * level * level + correction * covariance
+    return slope, Sums(n, x, spread + x * centre, n * level, covariance + x * level, squares)
+
+
 @jitable
 def merge(a: Line, b: Line) -> Line:
     """The summary of two sets of points, which may interleave.

@@ -11,6 +11,8 @@ from fastslope._core.devices import CPU, Array, Device
 LIMIT = 1e100
 NOT_FINITE = "x must be finite, and within ±1e100, with no entry missing"
 _SECOND = np.timedelta64(1, "s")
+_EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
+_NAIVE_EPOCH = _EPOCH.replace(tzinfo=None)
 _TIMES = (datetime.date, datetime.timedelta, np.datetime64, np.timedelta64)
 
 
@@ -52,6 +54,21 @@ def positions(x: Any, origin: Origin | None = None) -> tuple[Array, Device, Orig
     if device is CPU:
         check_finite(array)
     return array, device, Origin(at, times)
+
+
+def position(x: Any, origin: Origin | None) -> tuple[float, Origin]:
+    """`positions` of a single one, which is brought to the host."""
+    if origin is not None and not origin.times:
+        if isinstance(x, (float, int)) and -LIMIT < x < LIMIT:
+            return float(x - origin.at), origin
+    elif origin is not None and type(x) is datetime.datetime:
+        since = x - (_NAIVE_EPOCH if x.tzinfo is None else _EPOCH)
+        return (since - datetime.timedelta(0, origin.at)).total_seconds(), origin
+    array, _, origin = positions(x, origin)
+    if array.size != 1:
+        raise ValueError(f"x must be a single position, got shape {array.shape}")
+    check_finite(array)
+    return array.item(), origin
 
 
 def check_finite(array: Array) -> None:

@@ -3,6 +3,7 @@
 from typing import Any, ClassVar
 
 from fastslope._core import checks
+from fastslope._core.inputs import HOST_SCALARS
 from fastslope._core.state import same
 from fastslope._stats.rows import shaped
 from fastslope._stats.stream import Stream
@@ -24,19 +25,44 @@ class RunningQuantile(Stream):
     """
 
     __slots__ = ()
-    _saved: ClassVar = {"q": same("_quantile"), **Stream._saved}
+    _saved: ClassVar = {"q": same("q"), **Stream._saved}
 
     def __init__(
         self, q: float, window: int | None = None, *, series: int | None = None, device: Any = "cpu"
     ) -> None:
-        super().__init__(window, 1, series, device, checks.real("q", q, 0, 1))
+        q = checks.real("q", q, 0, 1)
+        super().__init__(window, 1, series, device, quantile=q, ranked=True, fitted=False)
+
+    def push(self, y: Any) -> None:
+        """Takes one value, or one for each series."""
+        if (type(y) is float or type(y) in HOST_SCALARS) and self._handle:
+            push = self._push.call
+            if not push(self._handle, y):
+                return
+        value = self._one_step(y)
+        with self._device.active(y):
+            self._store.push(value, None)
+
+    def extend(self, ys: Any) -> None:
+        """Pushes each item of `ys`, whose shape is (steps,) or, with series, (steps, series)."""
+        values = self._many_steps(ys)
+        if values.size:
+            with self._device.active(ys):
+                self._store.extend(values, None)
 
     @property
     def q(self) -> float:
-        return self._quantile
+        return self._store.design.quantile
 
     @property
     def value(self) -> Any:
         """The quantile, or NaN while there is no finite value."""
+        if self._handle:
+            read = self._read.call
+            return read(self._handle)
         with self._device.active():
             return shaped(self._store.cutoffs(), self._shape)
+
+    def _make_room(self) -> None:
+        """For a compiled push."""
+        self._store.make_room()

@@ -19,6 +19,7 @@ from fastslope._stats.positions import ZERO, Origin, positions
 # `centre`, the mean of x. Only a fit for correlated noise has an `inflation` of its `stderr`.
 N, NONFINITE, SLOPE, INTERCEPT, SIGMA, STDERR, P_DECREASING, P_INCREASING = range(8)
 CENTRE, LEVEL, INFLATION = range(8, 11)
+ALL_FIELDS = -1
 
 
 @dataclass(init=False, eq=False)

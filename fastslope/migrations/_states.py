@@ -34,6 +34,7 @@ _CALLBACKS = [f"{name}.PlateauCallback" for name in ("keras", "lightning", "tran
 
 # By the public name of a class or of its base. A step leaves the state that it is given unchanged.
 FROM_FORMAT_1: dict[str, Step] = {
+    "RunningTrend": lambda state: {**state, "correlated": False},
     "Autopilot": _autopilot.from_format_1,
     "torch.Autopilot": _torch_autopilot,
     **{kind: _plateau_callback(kind) for kind in _CALLBACKS},

@@ -1,142 +1,152 @@
-"""The scheduler's window and tests."""
+"""The scheduler's window and tests: a stream's store, and a kernel that takes a whole step."""
 
-import operator
-import struct
 import sys
+from typing import Any
 
 import numpy as np
+from numba import types
 
-from fastslope._compile.entry import on_values
-from fastslope._control.plateau import Plateau, Policy, after_plateau, shows_progress
+from fastslope._compile.entry import Entry, call_kernel, on_values
+from fastslope._compile.jit import jitable
+from fastslope._compile.memory import record, row_at
+from fastslope._control.plateau import Plateau, after_plateau, shows_progress, window_design
 from fastslope._core.devices import Device
 from fastslope._core.state import State
-from fastslope._stats.cpu import tree
-from fastslope._stats.cpu.streams import Window
-from fastslope._stats.cpu.summarise import LARGEST
-from fastslope._stats.line import Line
+from fastslope._stats.cpu import edges, stream_kernels, streams
+from fastslope._stats.cpu.record import FIELDS
+from fastslope._stats.cpu.summarise import write_line
+from fastslope._stats.line import EMPTY, Line
 
-MOST_WAITING = 128
-_PACKERS = [struct.Struct(f"{size}d").pack_into for size in range(MOST_WAITING + 1)]
+NEVER = sys.maxsize  # the next test, after a stop
+TEST = np.dtype(
+    [
+        *FIELDS,
+        *((name, np.int64) for name in ("rate", "steps", "warmup_left", "next_test", "interval")),
+        *((name, np.float64) for name in ("score", "least_fall", "factor", "min_lr", "sign")),
+    ]
+)
+# A decision is left in `results`: its line, and then these.
+STEP, LR, STOP, ORIGIN, DECISION = range(len(EMPTY), len(EMPTY) + 5)
 
 
-class PlateauTest(Window):
-    """`count` starts below zero during the warm-up, whose values are overwritten unread.
+class PlateauTest(streams.Store):
+    layout, always_plain = TEST, True
 
-    While `waiting` is shorter than `free_steps`, no test is due, and a step only appends to it.
-    """
-
-    def __init__(self, device: Device, policy: Policy, rate: np.ndarray) -> None:
-        self.waiting: list[float] = []
-        super().__init__(device, 1, policy.patience, policy.quantile)
-        self.policy, self.rate = policy, rate
-        # A named tuple's fields are slow to reach.
-        self._interval, self._score, self._least_fall = (
-            policy.interval,
-            policy.score,
-            policy.least_fall,
-        )
-        self._row, self._negate = self.ring[0], policy.sign < 0
-        self._earlier_steps = 0
-        self._done = False
+    def __init__(self, device: Device, patience: int, rate: np.ndarray) -> None:
+        super().__init__(device, window_design(patience))
+        self.quick_push = TAKE_LOSS
+        self._rate, self._results = rate, np.empty(DECISION)
+        self._next_test = self._record["next_test"].data
         self._plateaus: list[Plateau] = []
 
-    def clear(self) -> None:
-        super().clear()
-        self._plain = tree.allocate(1, self.capacity)[0]
-        self._next_test = self.capacity
-        self.free_steps = 0
-
     def step(self, loss: float) -> bool:
-        """Whether there is a plateau to collect."""
-        if self.waiting or self._negate:
-            self.waiting.append(loss)
-            count = self._take_waiting()
-        else:
-            self.slots[self.count % self.capacity] = loss
-            count = self.count = self.count + 1
-        decided = False
-        if count >= self._next_test:
-            self._next_test = count + self._interval
-            progress = _BUILDS[_FLOAT64]
-            if not progress(self._row, self._plain, count, LARGEST, self._score, self._least_fall):
-                decided = self._second_test(count)
-        free_steps = self._next_test - self.count
-        self.free_steps = (free_steps if free_steps < MOST_WAITING else MOST_WAITING) - 1
-        return decided
-
-    def _take_waiting(self) -> int:
-        waiting, self.waiting, self.free_steps = self.waiting, [], 0
-        if self._negate:
-            waiting = list(map(operator.neg, waiting))
-        start, size = self.count % self.capacity, len(waiting)
-        if start + size <= self.capacity and size <= MOST_WAITING:
-            _PACKERS[size](self.slots, 8 * start, *waiting)
-            self.count += size
-        else:
-            self.extend(np.array([waiting]))
-        return self.count
-
-    def values(self) -> np.ndarray:
-        self._take_waiting()
-        return super().values()
+        """Whether there is a decision to keep."""
+        return TAKE_LOSS.call(self.handle, loss)
 
     def replay(self, losses: np.ndarray) -> None:
-        for start in range(0, len(losses), 2**16):
-            for loss in losses[start : start + 2**16].tolist():
-                if len(self.waiting) < self.free_steps:
-                    self.waiting.append(loss)
-                else:
-                    self.step(loss)
+        losses, taken = np.require(losses, requirements="A"), 0
+        while taken := _replay(losses, taken, self.handle, TAKE_LOSS.address):
+            self.keep_decision()
 
-    def _second_test(self, count: int) -> bool:
-        _, _, quantile, score, least_fall, factor, min_lr, _ = self.policy
-        if quantile < 1 and _BUILDS[_FLOAT64](
-            self._row, self.tree()[0], count, self.cutoffs().item(), score, least_fall
-        ):
-            return False
-        lr, self._done = after_plateau(self.rate.item(), factor, min_lr)
-        self.rate[0] = lr
-        line = Line(*self._plain[tree.ROOT, tree.KEPT : tree.NEXT].tolist())
-        step, origin = self._earlier_steps + count, float(count - self.capacity)
-        self._plateaus.append(Plateau(step, lr, self._done, line, origin))
-        if self._done:
-            self._next_test = sys.maxsize
-        else:
-            self.restart()
-        return True
+    def decision(self) -> Plateau:
+        """The latest."""
+        *line, step, lr, stop, origin = self._results.tolist()
+        return Plateau(int(step), lr, bool(stop), Line(*line), origin)
 
-    def restart(self) -> None:
-        """Empties the window."""
-        if self._take_waiting() > 0 and not self._done:
-            self._earlier_steps += self.count
-            self.clear()
+    def keep_decision(self) -> None:
+        self._plateaus.append(self.decision())
 
     def collect(self) -> list[Plateau]:
         plateaus, self._plateaus = self._plateaus, []
         return plateaus
 
+    def restart(self) -> None:
+        """Empties the window."""
+        RESTART.call(self.handle)
+
     def done(self) -> bool:
-        return self._done
+        return self._next_test[0] == NEVER
 
-    def state(self) -> State:
-        steps = self._earlier_steps + self._take_waiting()
-        return {**super().state(), "count": max(self.count, 0), "steps": steps, "done": self._done}
+    def values(self) -> np.ndarray:
+        return self._state()["values"]
 
-    def resume(self, state: State, warmup_left: int) -> None:
-        self.restore(state)
-        self.count -= warmup_left
-        self._earlier_steps, self._done = state["steps"] - self.count, state["done"]
-        tests = max((self.count - self.capacity) // self.policy.interval + 1, 0)
-        self._next_test = (
-            sys.maxsize if self._done else self.capacity + tests * self.policy.interval
+    def _entries(self) -> dict[str, Any]:
+        return {"push": TAKE_LOSS, "clear": RESTART}
+
+    def _state(self) -> State:
+        return {**super()._state(), "steps": self._record["steps"].item(), "done": self.done()}
+
+    def _load(self, state: State) -> None:
+        policy = state["policy"]._asdict()
+        patience, interval = policy.pop("patience"), policy["interval"]
+        tests = max((state["count"] - patience) // interval + 1, 0)
+        self._swap_in(
+            state,
+            next_test=NEVER if state["done"] else patience + tests * interval,
+            steps=state["steps"],
+            warmup_left=state["warmup_left"],
+            rate=self._rate.ctypes.data,
+            **policy,
         )
+        self._plateaus = []
 
 
-@on_values()
-def _progress(
-    ring: np.ndarray, nodes: np.ndarray, count: int, cutoff: float, score: float, least_fall: float
-) -> bool:
-    return shows_progress(tree.summary(nodes, ring, count, cutoff), score, least_fall)
+def _take_loss(handle: float, loss: float) -> bool:
+    """True at a decision."""
+    test = record(int(handle), TEST)
+    test.steps += 1
+    if test.warmup_left:
+        test.warmup_left -= 1
+        return False
+    stream_kernels.append(test, test.sign * loss)
+    return test.count >= test.next_test and _decide(test)
 
 
-_BUILDS, _FLOAT64 = _progress.builds, np.dtype(np.float64)
+@jitable
+def _decide(test: Any) -> bool:
+    test.next_test = test.count + test.interval
+    row = np.intp(0)
+    line = edges.plain_line(test, row)
+    if shows_progress(line, test.score, test.least_fall):
+        return False
+    if test.quantile < 1:
+        trimmed, _ = stream_kernels.trimmed_line(test, row, stream_kernels.cutoff(test, row))
+        if shows_progress(trimmed, test.score, test.least_fall):
+            return False
+    rate, decision = (
+        row_at(test.rate, row, (1,), np.float64),
+        row_at(test.results, row, (DECISION,), np.float64),
+    )
+    rate[0], stop = after_plateau(rate[0], test.factor, test.min_lr)
+    write_line(decision, 0, line)
+    decision[STEP], decision[LR], decision[STOP] = test.steps, rate[0], stop
+    decision[ORIGIN] = test.count - test.capacity
+    if stop:
+        test.next_test = NEVER
+    _empty(test)
+    return True
+
+
+@jitable
+def _empty(test: Any) -> None:
+    if test.next_test != NEVER:
+        stream_kernels.clear(test)
+        test.next_test = test.capacity
+
+
+def _restart(handle: float) -> bool:
+    _empty(record(int(handle), TEST))
+    return False
+
+
+@on_values(layout="A")
+def _replay(losses: np.ndarray, start: int, handle: float, take_loss: int) -> int:
+    """Up to the next decision. Returns the index after that, or 0 if there is none."""
+    for i in range(start, len(losses)):
+        if call_kernel(take_loss, np.bool_, (handle, np.float64(losses[i]))):
+            return i + 1
+    return 0
+
+
+TAKE_LOSS = Entry(_take_loss, types.boolean(types.float64, types.float64))
+RESTART = Entry(_restart, types.boolean(types.float64))

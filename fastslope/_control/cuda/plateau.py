@@ -14,6 +14,7 @@ from fastslope._core.state import State
 from fastslope._stats.cuda.statistics import FLOAT64, as_losses, program, threads_for
 from fastslope._stats.cuda.streams import ring_state
 from fastslope._stats.line import Line
+from fastslope._stats.store import as_ring
 
 HELD = 4096  # decisions that can wait on the device to be collected
 
@@ -33,39 +34,29 @@ def schedule_program(threads: int) -> Program:
 
 
 class PlateauTest:
-    """`memory` is everything, besides the rate, that a captured graph points to."""
+    """It loads in place, as a captured graph may point to its memory."""
 
-    waiting, free_steps = (), 0  # no loss waits on the host
+    handle, quick_push = 0.0, None
 
-    def __init__(self, device: Gpu, policy: Policy, rate: Array) -> None:
-        xp, self.device, self.policy = device.xp, device, policy
-        stored = xp.asarray(np.array([policy], record_dtype(Policy)).view(np.uint8))
+    def __init__(self, device: Gpu, patience: int, rate: Array) -> None:
+        xp, self.device = device.xp, device
+        self._policy = xp.zeros(record_dtype(Policy).itemsize, np.uint8)
         self._progress = xp.zeros(len(Progress._fields), np.int64)
-        self._ring = xp.zeros((1, policy.patience), np.float64)
+        self._ring = xp.zeros((1, patience), np.float64)
         self._plateaus = xp.zeros((HELD, record_dtype(Plateau).itemsize), np.uint8)
-        self.memory = (stored, self._progress, self._ring, self._plateaus)
-        self._code = schedule_program(threads_for(policy.patience))
-        pointers = (stored, self._progress, self._ring, rate, self._plateaus)
+        self._code = schedule_program(threads_for(patience))
+        pointers = (self._policy, self._progress, self._ring, rate, self._plateaus)
         self._take = self._code.bind(device, "take_losses", 1, *pointers)
         self._collected = 0
         self._waiting: list[Plateau] = []
 
     def step(self, loss: Any) -> bool:
-        if isinstance(loss, float):  # the caller makes the device active only for an array
-            with self.device.active():
-                self._take(1, *as_losses(loss))
-        else:
-            self._take(1, *as_losses(loss))
+        self._take(1, *as_losses(loss))
         return False
-
-    def take_over(self, other: "PlateauTest") -> None:
-        for ours, theirs in zip(self.memory, other.memory, strict=True):
-            ours[...] = theirs
-        self.policy, self._collected, self._waiting = other.policy, 0, []
 
     def replay(self, losses: Array) -> None:
         """In chunks too short to make more decisions than the device can hold."""
-        chunk = min(HELD * self.policy.patience, 2**16)
+        chunk = min(HELD * self._ring.size, 2**16)
         for start in range(0, len(losses), chunk):
             self._waiting = self.collect()
             part = losses[start : start + chunk]
@@ -97,17 +88,16 @@ class PlateauTest:
         return bool(self._read().done)
 
     def values(self) -> Array:
-        return self.device.xp.asarray(self.state()["values"])
+        return self.device.xp.asarray(self._state()["values"])
 
-    def state(self) -> State:
+    def _state(self) -> State:
         count, steps, done, _ = self._read()
         window = ring_state(self.device.to_host(self._ring), max(count, 0))
         return {**window, "steps": steps, "done": bool(done)}
 
-    def resume(self, state: State, warmup_left: int) -> None:
-        count, values = state["count"], state["values"][0]
-        ring = np.zeros(self._ring.shape)
-        ring[0, np.arange(count - len(values), count) % ring.size] = values
-        self._ring.set(ring)
-        progress = Progress(count - warmup_left, state["steps"], state["done"], 0)
-        self._progress.set(np.array(progress, np.int64))
+    def _load(self, state: State) -> None:
+        self._policy.set(np.array([state["policy"]], record_dtype(Policy)).view(np.uint8))
+        self._ring.set(as_ring(state["values"], state["count"], np.zeros(self._ring.shape)))
+        count = state["count"] - state["warmup_left"]
+        self._progress.set(np.array(Progress(count, state["steps"], state["done"], 0), np.int64))
+        self._collected, self._waiting = 0, []

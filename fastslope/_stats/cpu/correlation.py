@@ -1,7 +1,5 @@
 """Revises a plain fit for correlated noise, in one more pass over its values."""
 
-from typing import Any
-
 import numpy as np
 
 from fastslope._compile.jit import jitable
@@ -11,7 +9,9 @@ from fastslope._stats.line import residual
 
 
 @jitable
-def revise(ring: np.ndarray, xs: Any, oldest: int, ceiling: float, n: int, fit: np.ndarray) -> None:
+def revise(
+    ring: np.ndarray, xs: np.ndarray, oldest: int, ceiling: float, n: int, fit: np.ndarray
+) -> None:
     """`fit` is a column of a table of fields. The values start at slot `oldest` of the ring."""
     slope, sigma, centre, level = fit[0], fit[2], fit[6], fit[7]
     blocks = int(block_count(float(n)))
@@ -22,7 +22,7 @@ def revise(ring: np.ndarray, xs: Any, oldest: int, ceiling: float, n: int, fit: 
         while taken * blocks < block * n and step < len(ring):
             slot = np.uintp(oldest + step - len(ring) * (oldest + step >= len(ring)))
             if is_kept(ring[slot], ceiling):
-                dx = (step if xs is None else xs[slot]) - centre
+                dx = (xs[slot] if len(xs) else step) - centre
                 r = residual(dx, np.float64(ring[slot]), level, slope) / sigma
                 jumps += (r - last) * (r - last) if taken else 0.0
                 sum_r, sum_x, spread = sum_r + r, sum_x + dx, spread + dx * dx

@@ -13,7 +13,7 @@ from fastslope._compile.jit import inlined, jitable
 from fastslope._stats.quantile import rank_position
 from fastslope.ops import isfinite, where
 
-LOWER, UPPER, SEEN = 0, 1, 2
+LOWER, UPPER, SEEN, ASKED, SIZES = range(5)
 ABSENT = -1
 WAYS = 4
 unsigned = np.uintp  # an index of this type needs no test for wrapping around
@@ -25,35 +25,29 @@ class Heaps(NamedTuple):
     keys: np.ndarray  # by side and node, followed by WAYS of -inf to spare a bounds test
     slots: np.ndarray  # the window slot of each key
     places: np.ndarray  # by slot: 2*node + side, or ABSENT for a value that is not finite
-    sizes: np.ndarray  # by side, then how many values the heaps have seen
+    sizes: np.ndarray  # by side; then the count when the heaps caught up, and at the last read
 
 
-def allocate(series: int, capacity: int) -> tuple[np.ndarray, ...]:
-    return (
-        np.empty((series, 2, capacity + WAYS)),
-        np.empty((series, 2, capacity), np.int32),
-        np.empty((series, capacity), np.int32),
-        np.zeros((series, 3), np.int64),
-    )
+def allocate(series: int, capacity: int) -> dict[str, np.ndarray]:
+    return {
+        "keys": np.empty((series, 2, capacity + WAYS)),
+        "slots": np.empty((series, 2, capacity), np.int32),
+        "places": np.empty((series, capacity), np.int32),
+        "sizes": np.zeros((series, SIZES), np.int64),
+    }
 
 
-@jitable
-def clear(heaps: Heaps) -> None:
-    heaps.sizes[LOWER] = heaps.sizes[UPPER] = 0
-
-
-@jitable
+@inlined
 def catch_up(heaps: Heaps, ring: np.ndarray, count: int, quantile: float) -> None:
     """Takes in what has been written round the ring since the last call."""
     capacity, first = len(ring), heaps.sizes[SEEN]
-    refill = not 0 <= count - first < capacity
+    refill = count - first >= capacity
     if refill:
-        clear(heaps)
-        first = max(count - capacity, 0)
-    slot = first % capacity
+        heaps.sizes[LOWER] = heaps.sizes[UPPER] = 0
+        first = count - capacity
     for step in range(first, count):
-        put(heaps, slot, ring[slot], step >= capacity and not refill, quantile)
-        slot = slot + 1 if slot + 1 < capacity else 0
+        slot = unsigned(step) % unsigned(capacity)
+        put(heaps, np.intp(slot), ring[slot], step >= capacity and not refill, quantile)
     heaps.sizes[SEEN] = count
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from fastslope._compile.entry import on_values
 from fastslope._compile.jit import inlined, jitable
 from fastslope._stats.cpu import tree
-from fastslope._stats.cpu.summarise import HUGE, LARGEST, TINY, write_trend
+from fastslope._stats.cpu.summarise import HUGE, LARGEST, NOTHING, TINY, with_point, write_trend
 from fastslope._stats.line import (
     Line,
     Sums,
@@ -21,12 +21,10 @@ from fastslope._stats.line import (
     estimates,
     from_sums,
     probabilities,
-    residual,
 )
 from fastslope.ops import fma, isfinite
 
 unsigned = np.uintp  # an index of this type needs no test for wrapping around
-NOTHING = Sums(0.0, 0.0, 0.0, 0.0, 0.0, 0.0)
 # Windows' sums are gathered in rows of this length, so that divisions and roots run in vectors.
 STAGE = 128
 STAGE_SIZE = 17 * STAGE
@@ -138,10 +136,10 @@ def ordinary_fits(
                 for field in range(len(sums)):
                     lefts[unsigned(i), field] = sums[field]
                 if i:
-                    sums = _with(sums, float(i - 1 - anchor), run[unsigned(i - 1)], y0, slope)
+                    sums = with_point(sums, float(i - 1 - anchor), run[unsigned(i - 1)], y0, slope)
             sums = NOTHING
             for i in range(windows - 1, len(run)):
-                sums = _with(sums, float(i - anchor), run[unsigned(i)], y0, slope)
+                sums = with_point(sums, float(i - anchor), run[unsigned(i)], y0, slope)
                 j = i - window + 1
                 if j >= 0:
                     slot = stage[unsigned(staged) :]
@@ -203,15 +201,6 @@ def _finish(
             target[i] = source[i]
 
 
-@inlined
-def _with(sums: Sums, dx: float, y: float, y0: float, slope: float) -> Sums:
-    if not isfinite(y):
-        return sums
-    r = residual(dx, np.float64(y), y0, slope)
-    n, sx, sxx, sr, sxr, srr = sums
-    return Sums(n + 1, sx + dx, sxx + dx * dx, sr + r, sxr + dx * r, srr + r * r)
-
-
 @jitable
 def _write(
     counts: np.ndarray, fields: np.ndarray, at: int, line: Line, nonfinite: int, origin: float
@@ -251,6 +240,6 @@ def any_fits(
                     ring[i % window] = values[i]
                 count = end
                 column = at + row * len(values) + end - 1
-                line = tree.summary(nodes, ring, end, cutoffs[column] if len(cutoffs) else LARGEST)
-                nonfinite = window - tree.finite_count(nodes)
-                _write(counts, fields, column, line, nonfinite, float(end - window))
+                cutoff = cutoffs[column] if len(cutoffs) else LARGEST
+                line, finite = tree.summary(nodes, ring, ring[:0], end - window, end, cutoff)
+                _write(counts, fields, column, line, window - finite, float(end - window))

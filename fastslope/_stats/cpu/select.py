@@ -26,11 +26,11 @@ def _select_rows(
     tile: np.ndarray, size: int, quantile: float, scratch: np.ndarray, out: np.ndarray
 ) -> None:
     for row in range(len(tile)):
-        out[row] = _select(tile[row][:size], quantile, scratch)
+        out[row] = select(tile[row][:size], quantile, scratch)
 
 
 @jitable
-def _select(values: np.ndarray, quantile: float, scratch: np.ndarray) -> float:
+def select(values: np.ndarray, quantile: float, scratch: np.ndarray) -> float:
     size = count_finite(values)
     if size == 0:
         return math.nan

@@ -22,6 +22,7 @@ from fastslope._stats.cpu.tiles import contiguous, for_tiles, scratch
 from fastslope._stats.line import Sums, probabilities
 
 _NONE = np.empty(0)
+_EVEN = np.empty((1, 0))  # no positions
 _NO_COUNTS = np.empty((2, 0), np.int64)
 
 
@@ -38,7 +39,7 @@ def fit(
 ) -> Tables:
     """`x` is float64, and has one row for all the series or one for each."""
     counts, fields = trend_tables(len(series), correlated)
-    positions = None if x is None else np.require(x, requirements=["C", "A", "W"])
+    positions = _EVEN if x is None else np.require(x, requirements=["C", "A", "W"])
 
     def task(tile: np.ndarray, row: int, first: int, last: int) -> None:
         cutoffs = select_rows(tile, tile.shape[1], quantile) if quantile < 1 else _NONE
@@ -144,23 +145,33 @@ def _roll(
         for_tiles(series, task, 2 if slopes_only else 300 if trimmed else 20, segments)
 
 
-@on_values(nogil=True, optional=True)
+@on_values(nogil=True)
 def _fit(
-    tile: np.ndarray, x: Any, cutoffs: np.ndarray, at: int, counts: np.ndarray, fields: np.ndarray
+    tile: np.ndarray,
+    x: np.ndarray,
+    cutoffs: np.ndarray,
+    at: int,
+    counts: np.ndarray,
+    fields: np.ndarray,
 ) -> None:
     for row in range(len(tile)):
         values, ceiling = tile[row], cutoffs[row] if len(cutoffs) else LARGEST
-        line = summarise(values, 0.0, ceiling, None if x is None else x[(at + row) % len(x)])
+        line = summarise(values, 0.0, ceiling, x[(at + row) % len(x)])
         finite = count_finite(values) if len(cutoffs) else int(line.n)
         write_trend(counts, fields, at + row, line, len(values) - finite, 0.0)
 
 
-@on_values(nogil=True, optional=True)
+@on_values(nogil=True)
 def _revise(
-    tile: np.ndarray, x: Any, cutoffs: np.ndarray, at: int, counts: np.ndarray, fields: np.ndarray
+    tile: np.ndarray,
+    x: np.ndarray,
+    cutoffs: np.ndarray,
+    at: int,
+    counts: np.ndarray,
+    fields: np.ndarray,
 ) -> None:
     for row in range(len(tile)):
-        xs = None if x is None else x[(at + row) % len(x)]
+        xs = x[(at + row) % len(x)]
         ceiling = cutoffs[row] if len(cutoffs) else LARGEST
         correlation.revise(tile[row], xs, 0, ceiling, counts[0, at + row], fields[:, at + row])
 

@@ -1,231 +1,174 @@
-"""Streams of values, k at a time. Their kernels hold the GIL, so threads cannot tear an index."""
+"""The memory of streams: what `record.STORE` points to, and how it is saved and loaded."""
 
+import functools
+import struct
+import sys
 from typing import Any
 
 import numpy as np
 
-from fastslope._compile.entry import on_values
 from fastslope._core.devices import CPU, Device
 from fastslope._core.state import State
-from fastslope._stats.cpu import heaps, tree
-from fastslope._stats.cpu.select import select_rows
-from fastslope._stats.cpu.summarise import (
-    LARGEST,
-    Tables,
-    read_line,
-    summarise,
-    trend_tables,
-    write_line,
-    write_trend,
-)
-from fastslope._stats.line import EMPTY, merge, shifted
+from fastslope._stats import store as shared
+from fastslope._stats.cpu import edges, heaps, select, tree
+from fastslope._stats.cpu import stream_kernels as kernels
+from fastslope._stats.cpu.record import ARRAYS, STORE
+from fastslope._stats.cpu.summarise import LARGEST, Tables
+from fastslope._stats.store import Design
+from fastslope._stats.trend import ALL_FIELDS
+
+_NO_POSITIONS = np.empty(0)
 
 
-def _slots(buffer: np.ndarray) -> Any:
-    """Indexed by step. A memoryview stores a float several times faster than NumPy does."""
-    return buffer[0].data if len(buffer) == 1 else buffer.T
+class Store(shared.Store):
+    """Each change is one kernel call, or one statement that swaps in a record and its arrays."""
 
+    layout = STORE
+    always_plain = False  # whether a ranked store gives the untrimmed fit too
+    quick_push = kernels.PUSH
 
-class Totals:
-    """The fit to all values, in constant memory: values wait in a block to be folded."""
+    def __init__(self, device: Device, design: Design) -> None:
+        super().__init__(device, design)
+        self._record, self._linked = np.zeros(1, self.layout), False
+        self.handle = float(self._record.ctypes.data)
+        self._results = np.empty((10 + design.correlated, design.series))
+        reader = kernels.trend_reader(design.ranked, design.correlated)
+        self.quick_read = reader if design.fitted else kernels.QUANTILES
+        unpack = struct.Struct(f"2q{len(self._results) - 2}d").unpack_from
+        self.last_trend = functools.partial(unpack, self._results.data)
+        self._arrays: dict[str, np.ndarray] = {}
 
-    def __init__(self, device: Device, series: int) -> None:
-        self.lines = np.zeros((series, len(EMPTY)))
-        self.block = np.empty((series, 256 if series == 1 else 32))
-        self.slots, self.capacity = _slots(self.block), self.block.shape[1]
-        self.folded = self.waiting = 0
+    def push(self, value: Any, x: float | None) -> None:
+        if type(value) is float:
+            entry, point = (kernels.PUSH, (value,)) if x is None else (kernels.PUSH_AT, (value, x))
+            if not entry.call(self.handle, *point):
+                return
+            value = np.array([value])
+        self.extend(value[:, None], None if x is None else np.array([x]))
 
-    def push(self, value: Any) -> None:
-        if self.waiting == self.capacity:
-            self._fold()
-        self.slots[self.waiting] = value
-        self.waiting += 1
+    def extend(self, values: np.ndarray, x: np.ndarray | None) -> None:
+        xs = _NO_POSITIONS if x is None else np.array(x)
+        values = values if values.flags.aligned else values.copy()
+        if kernels.extend(values, xs, self.handle):
+            self.make_room(values.shape[1])
+            if kernels.extend(values, xs, self.handle):
+                raise RuntimeError("another thread changed this stream at the same time")
 
-    def extend(self, values: np.ndarray) -> None:
-        """Folds at the same steps as `push` would, so that both give the same bits."""
-        start, size = 0, values.shape[1]
-        bulk = max(2**16 // self.block.size, 1) * self.capacity
-        while start < size:
-            if self.waiting == self.capacity:
-                self._fold()
-            if self.waiting == 0 and size - start > bulk:
-                whole = np.ascontiguousarray(values[:, start : start + bulk], np.float64)
-                _fold(whole, self.capacity, self.folded, self.lines)
-                self.folded += bulk
-                start += bulk
-            else:
-                taken = min(self.capacity - self.waiting, size - start)
-                self.block[:, self.waiting : self.waiting + taken] = values[
-                    :, start : start + taken
-                ]
-                self.waiting += taken
-                start += taken
+    def make_room(self, extra: int = 1) -> None:
+        """For that many more steps."""
+        if self.design.totals:
+            self._record["fold"] = kernels.FOLD.address
+        elif self.count() + extra > self._record["limit"].item():
+            self._swap_in(self._state(), extra)
 
-    def _fold(self) -> None:
-        self.folded, self.waiting = self.folded + self.capacity, 0
-        _fold(self.block, self.capacity, self.folded - self.capacity, self.lines)
+    def count(self) -> int:
+        return self._record["count"].item()
 
-    def trends(self) -> Tables:
-        counts, fields = trend_tables(len(self.lines))
-        _total_trends(self.block, self.waiting, self.folded, self.lines, counts, fields)
-        return counts, fields
-
-    def state(self) -> State:
-        count, values = self.folded + self.waiting, self.block[:, : self.waiting].copy()
-        return {"count": count, "values": values, "lines": self.lines.copy()}
-
-    def restore(self, state: State) -> None:
-        self.lines[:] = state["lines"]
-        self.folded = state["count"] - state["values"].shape[1]
-        self.extend(state["values"])
-
-
-def joined(earlier: State, later: State) -> State:
-    """The state of `Totals` that has seen one stream and then the other."""
-    lines = earlier["lines"].copy()
-    values = earlier["values"]
-    _fold(values, max(values.shape[1], 1), earlier["count"] - values.shape[1], lines)
-    _append(later["lines"], earlier["count"], lines)
-    return {"count": earlier["count"] + later["count"], "values": later["values"], "lines": lines}
-
-
-class Window:
-    """The last `capacity` values. A push only writes to a ring; indexes catch up when read."""
-
-    def __init__(self, device: Device, series: int, capacity: int, quantile: float) -> None:
-        self.ring = np.empty((series, capacity))
-        self.slots, self.capacity, self.quantile = _slots(self.ring), capacity, quantile
-        self.clear()
-
-    def clear(self) -> None:
-        self.count = 0
-        self.nodes: np.ndarray | None = None
-        self._heaps: tuple[np.ndarray, ...] | None = None
-        self._last_read = 0
-
-    def push(self, value: Any) -> None:
-        self.slots[self.count % self.capacity] = value
-        self.count += 1
-
-    def extend(self, values: np.ndarray) -> None:
-        count = self.count + values.shape[1]
-        values = values[:, -self.capacity :]
-        start = (count - values.shape[1]) % self.capacity
-        before_wrap = min(self.capacity - start, values.shape[1])
-        self.ring[:, start : start + before_wrap] = values[:, :before_wrap]
-        self.ring[:, : values.shape[1] - before_wrap] = values[:, before_wrap:]
-        self.count = count
-
-    def grown(self, capacity: int) -> "Window":
-        """The same values in a larger window."""
-        larger = Window(CPU, len(self.ring), capacity, self.quantile)
-        larger.restore(self.state())
-        return larger
+    def clear(self, origin: Any = None) -> None:
+        if origin is not None or kernels.CLEAR.call(self.handle):
+            super().clear(origin)
 
     def cutoffs(self) -> np.ndarray:
-        count = self.count
-        size, new, self._last_read = min(count, self.capacity), count - self._last_read, count
-        # After many new values, one selection costs less than taking each into the heaps.
-        if new > 1 and new * 16 >= size:
-            return select_rows(self.ring, size, self.quantile)
-        arrays = self._heaps = self._heaps or heaps.allocate(*self.ring.shape)
-        cutoffs = np.empty(len(self.ring))
-        _from_heaps(self.ring, count, self.quantile, *arrays, cutoffs)
-        return cutoffs
-
-    def tree(self) -> np.ndarray:
-        nodes = self.nodes
-        if nodes is None:
-            nodes = self.nodes = tree.allocate(*self.ring.shape)
-        return nodes
+        kernels.QUANTILES.call(self.handle)
+        return self._results[0].copy()
 
     def trends(self) -> Tables:
-        series = len(self.ring)
-        cutoffs = self.cutoffs() if self.quantile < 1 else np.full(series, LARGEST)
-        counts, fields = trend_tables(series)
-        _window_trends(self.ring, self.count, cutoffs, self.tree(), counts, fields)
-        return counts, fields
+        self.quick_read.call(self.handle, ALL_FIELDS)
+        return self._results[:2].view(np.int64).copy(), self._results[2:].copy()
 
-    def values(self) -> np.ndarray:
-        """A copy, oldest first."""
-        count = max(self.count, 0)
-        head = count % self.capacity
-        return np.concatenate((self.ring[:, head:count], self.ring[:, :head]), axis=1)
+    def linked(self) -> tuple[int, Any]:
+        """For `_enter_compiled`: the record gets the addresses of its kernels."""
+        if not self._linked:
+            for name, entry in self._entries().items():
+                self._record[name] = entry.address
+            self._linked = True
+        return int(self.handle), self
 
-    def state(self) -> State:
+    def _entries(self) -> dict[str, Any]:
+        entries = {"push": kernels.PUSH, "push_at": kernels.PUSH_AT, "clear": kernels.CLEAR}
+        return {**entries, "read": self.quick_read}
+
+    def _state(self) -> State:
+        arrays, fields = self._arrays, self._record[0].copy()
+        count, waiting = int(fields["count"]), int(fields["count"] - fields["folded"])
+        state = {"count": count, "values": shared.in_order(arrays["ring"], waiting)}
+        if "xs" in arrays:
+            state |= shared.positions_state(shared.in_order(arrays["xs"], waiting), self.origin)
+        if self.design.totals:
+            return {**state, "lines": arrays["lines"].copy()}
         # Where many values tie, the ceiling decides the order of a sum, and so its last bit.
-        ceilings = np.full(len(self.ring), LARGEST)
-        if self.nodes is not None:
-            ceilings[:] = self.nodes[:, 0, tree.CEILING]
-        return {"count": self.count, "values": self.values(), "ceilings": ceilings}
+        if "trimmed" in arrays:
+            return {**state, "ceilings": arrays["trimmed"][:, 0, tree.CEILING].copy()}
+        return {**state, "ceilings": np.full(self.design.series, LARGEST)}
 
-    def restore(self, state: State) -> None:
-        self.count = state["count"] - state["values"].shape[1]
-        self.extend(state["values"])
-        if (state["ceilings"] < LARGEST).any():
-            self.tree()[:, 0, tree.CEILING] = state["ceilings"]
+    def _load(self, state: State) -> None:
+        self._swap_in(state)
 
+    def _swap_in(self, state: State, extra: int = 0, **more: Any) -> None:
+        """With room for `extra` further steps, and `more` fields of the record."""
+        design, origin = self.design, shared.origin_of(state)
+        count, values = state["count"], state["values"]
+        if design.totals:
+            least = 256 if design.series == 1 else 32
+            capacity, folded = max(least, values.shape[1]), count - values.shape[1]
+        else:
+            least, capacity, folded = design.capacity_for(0), design.capacity_for(count + extra), 0
+        arrays = self._allocate(capacity, state)
+        shared.as_ring(values, count - folded, arrays["ring"])
+        if origin is not None:
+            arrays["xs"] = shared.as_ring(state["positions"], count - folded, np.empty(capacity))
+        fields = {
+            **dict.fromkeys(ARRAYS.split(), 0),
+            **{name: array.ctypes.data for name, array in arrays.items()},
+            "count": count,
+            "folded": folded,
+            "limit": sys.maxsize if design.window else folded + capacity,
+            "capacity": capacity,
+            "series": design.series,
+            "stride": edges.stride_for(design.window),
+            "leaves": tree.leaves_for(capacity),
+            "edge_size": arrays["edges"].shape[1] if "edges" in arrays else 0,
+            "altered": origin is not None or capacity > least,
+            "quantile": design.quantile,
+            "origin": origin.at if origin else 0,
+            **more,
+        }
+        kept = dict(zip(self.layout.names, self._record.item(), strict=True))
+        filled = tuple((kept | fields).values())
+        self._record[0], self._arrays, self.origin = filled, arrays, origin
 
-@on_values()
-def _fold(values: np.ndarray, block: int, first_x: int, lines: np.ndarray) -> None:
-    for row in range(len(lines)):
-        line = read_line(lines[row], 0)
-        for start in range(0, values.shape[1], block):
-            part = values[row][start : start + block]
-            line = merge(line, summarise(part, float(first_x + start), LARGEST, None))
-        write_line(lines[row], 0, line)
-
-
-@on_values()
-def _append(later: np.ndarray, shift: int, lines: np.ndarray) -> None:
-    for row in range(len(lines)):
-        line = shifted(read_line(later[row], 0), shift)
-        write_line(lines[row], 0, merge(read_line(lines[row], 0), line))
-
-
-@on_values()
-def _total_trends(
-    block: np.ndarray,
-    waiting: int,
-    folded: int,
-    lines: np.ndarray,
-    counts: np.ndarray,
-    fields: np.ndarray,
-) -> None:
-    for row in range(len(lines)):
-        recent = summarise(block[row][:waiting], float(folded), LARGEST, None)
-        line = merge(read_line(lines[row], 0), recent)
-        write_trend(counts, fields, row, line, folded + waiting - int(line.n), 0.0)
-
-
-@on_values()
-def _from_heaps(
-    ring: np.ndarray,
-    count: int,
-    quantile: float,
-    keys: np.ndarray,
-    slots: np.ndarray,
-    places: np.ndarray,
-    sizes: np.ndarray,
-    cutoffs: np.ndarray,
-) -> None:
-    for row in range(len(ring)):
-        order = heaps.Heaps(keys[row], slots[row], places[row], sizes[row])
-        heaps.catch_up(order, ring[row], count, quantile)
-        cutoffs[row] = heaps.cutoff(order)
+    def _allocate(self, capacity: int, state: State) -> dict[str, np.ndarray]:
+        """Pages that no read ever touches cost nothing."""
+        design, series = self.design, self.design.series
+        arrays = {"ring": np.empty((series, capacity)), "results": self._results}
+        if design.ranked:
+            arrays |= heaps.allocate(series, capacity)
+            arrays["scratch"] = np.empty(select.SAMPLE + capacity)
+        if design.ranked and design.fitted:
+            arrays["trimmed"] = tree.allocate(series, capacity)
+            arrays["trimmed"][:, 0, tree.CEILING] = state["ceilings"]
+        if self.always_plain or not design.ranked:
+            arrays["edges"] = edges.allocate(series, design.window)
+            if design.totals:
+                arrays["lines"] = state["lines"].copy()
+            else:
+                arrays["cores"] = tree.allocate(series, capacity)
+        return arrays
 
 
-@on_values()
-def _window_trends(
-    ring: np.ndarray,
-    count: int,
-    cutoffs: np.ndarray,
-    nodes: np.ndarray,
-    counts: np.ndarray,
-    fields: np.ndarray,
-) -> None:
-    size = min(count, ring.shape[1])
-    for row in range(len(ring)):
-        line = tree.summary(nodes[row], ring[row], count, cutoffs[row])
-        nonfinite = size - tree.finite_count(nodes[row])
-        write_trend(counts, fields, row, line, nonfinite, float(count - size))
+def new_store(device: Device, design: Design) -> Store:
+    store = Store(device, design)
+    store._load(shared.empty_state(design))
+    return store
+
+
+def joined(design: Design, earlier: State, later: State) -> State:
+    """The state of totals that have seen one stream and then the other, on one origin."""
+    store = Store(CPU, design)
+    store._load(earlier)
+    kernels.FOLD.call(store.handle)
+    lines, (first, second) = store._state()["lines"], map(shared.origin_of, (earlier, later))
+    shift = float(second.at - first.at if first and second else earlier["count"])
+    kernels.append_lines(np.ascontiguousarray(later["lines"]), shift, lines)
+    state = {"count": earlier["count"] + later["count"], "values": later["values"], "lines": lines}
+    return state | shared.positions_state(later.get("positions", _NO_POSITIONS) + shift, first)

@@ -28,6 +28,7 @@ LARGEST = sys.float_info.max  # the ceiling that keeps every finite value
 BLOCK = 1024
 # Between these magnitudes, sums of squares neither underflow nor overflow.
 TINY, HUGE = 1e-100, 1e100
+NOTHING = Sums(0.0, 0.0, 0.0, 0.0, 0.0, 0.0)
 
 
 @intrinsic
@@ -45,34 +46,30 @@ def is_kept(value: float, ceiling: float) -> bool:
 
 
 @jitable
-def summarise(values: np.ndarray, first_x: float, ceiling: float, xs: Any = None) -> Line:
-    """Of the finite values up to `ceiling`, at positions `xs` or else counted from `first_x`."""
+def summarise(values: np.ndarray, first_x: float, ceiling: float, xs: np.ndarray) -> Line:
+    """Of the finite values up to `ceiling`: at `xs`, or if that is empty at `first_x` and on."""
     line = EMPTY
     for start in range(0, len(values), BLOCK):
-        block = values[start : start + BLOCK]
-        if xs is None:
-            part = _summarise_block(block, first_x + start, ceiling, None)
-        else:
-            part = _summarise_block(block, 0.0, ceiling, xs[start : start + BLOCK])
+        block = slice(start, start + BLOCK)
+        part = _summarise_block(values[block], first_x + start, ceiling, xs[block])
         line = merge(line, part) if start else part
     return line
 
 
-@jitable
-def _position(index: int, first_x: float, xs: Any) -> float:
-    if xs is None:
-        return first_x + np.int32(index)  # AVX2 converts only 32-bit integers in vectors
-    return xs[index]
+@inlined
+def position(index: int, first_x: float, xs: np.ndarray) -> float:
+    # AVX2 converts only 32-bit integers in vectors.
+    return xs[np.uintp(index)] if len(xs) else first_x + np.int32(index)
 
 
 @inlined
-def _summarise_block(values: np.ndarray, first_x: float, ceiling: float, xs: Any) -> Line:
+def _summarise_block(values: np.ndarray, first_x: float, ceiling: float, xs: np.ndarray) -> Line:
     anchor = 0
     while anchor < len(values) and not is_kept(values[anchor], ceiling):
         anchor += 1
     if anchor == len(values):
         return EMPTY
-    x0, y0 = _position(anchor, first_x, xs), np.float64(values[anchor])
+    x0, y0 = position(anchor, first_x, xs), np.float64(values[anchor])
     line = EMPTY
     for _ in range(2):
         slope = line.slope + line.correction
@@ -80,7 +77,7 @@ def _summarise_block(values: np.ndarray, first_x: float, ceiling: float, xs: Any
         for i in range(len(values)):
             y = np.float64(values[i])
             kept = is_kept(y, ceiling)
-            dx = where(kept, _position(i, first_x, xs) - x0, 0.0)
+            dx = where(kept, position(i, first_x, xs) - x0, 0.0)
             r = where(kept, residual(dx, y, y0, slope), 0.0)
             n = accumulate(n, where(kept, 1.0, 0.0))
             sx, sxx = accumulate(sx, dx), accumulate(sxx, dx * dx)
@@ -90,12 +87,21 @@ def _summarise_block(values: np.ndarray, first_x: float, ceiling: float, xs: Any
             line = EMPTY
             for i in range(len(values)):
                 if is_kept(values[i], ceiling):
-                    line = merge(line, point(_position(i, first_x, xs), np.float64(values[i])))
+                    line = merge(line, point(position(i, first_x, xs), np.float64(values[i])))
             break
         line = from_sums(x0, y0, slope, Sums(n, sx, sxx, sr, sxr, srr))
         if line.norm * line.norm >= 1e-6 * srr:
             break  # otherwise the slope drowned the noise, and the next pass takes it out first
     return line
+
+
+@inlined
+def with_point(sums: Sums, dx: float, y: float, y0: float, slope: float) -> Sums:
+    if not isfinite(y):
+        return sums
+    r = residual(dx, np.float64(y), y0, slope)
+    n, sx, sxx, sr, sxr, srr = sums
+    return Sums(n + 1, sx + dx, sxx + dx * dx, sr + r, sxr + dx * r, srr + r * r)
 
 
 @jitable
@@ -115,7 +121,7 @@ def read_line(row: np.ndarray, at: int) -> Line:
 
 
 @inlined
-def write_line(row: np.ndarray, at: int, line: Line) -> None:
+def write_line(row: np.ndarray, at: int, line: Line | Sums) -> None:
     for field in range(len(line)):
         row[at + field] = line[field]
 

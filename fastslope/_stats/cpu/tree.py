@@ -9,14 +9,19 @@ The ceiling passes the group only when the cut-off has, which takes as many step
 """
 
 import math
+from typing import Any
 
 import numpy as np
+from numba import types
+from numba.extending import intrinsic
 
-from fastslope._compile.jit import inlined, jitable
+from fastslope._compile.jit import inlined, jitable, returns_view
+from fastslope._compile.memory import row_at
 from fastslope._stats.cpu.summarise import (
     LARGEST,
     count_finite,
     is_kept,
+    position,
     read_line,
     summarise,
     write_line,
@@ -25,64 +30,76 @@ from fastslope._stats.line import EMPTY, Line, merge, point
 from fastslope.ops import where
 
 LEAF = 64
+SHORT = 512  # a ring up to this long is summed whole sooner than a tree is repaired
 # Columns of a node. TOP is the largest kept value, or NaN when the node is stale.
 KEPT, NEXT, TOP, NEXT_VALUE, FINITE, COLUMNS = 0, 9, 18, 19, 20, 21
 ROOT = 1
-# Row 0 is no node. It holds how many values the tree has seen, and its ceiling.
-SEEN, CEILING = 0, 1
+# Row 0 is no node. It holds the range of steps that the tree covers, and its ceiling.
+FIRST, END, CEILING = range(3)
+
+
+def leaves_for(capacity: int) -> int:
+    return 1 if capacity <= SHORT else 1 << ((capacity - 1) // LEAF).bit_length()
 
 
 def allocate(series: int, capacity: int) -> np.ndarray:
     """Trees that have seen nothing: a node of zeros is valid for no ceiling."""
-    leaves = 1 << ((capacity - 1) // LEAF).bit_length()
-    nodes = np.zeros((series, 2 * leaves, COLUMNS))
+    nodes = np.zeros((series, 2 * leaves_for(capacity), COLUMNS))
     nodes[:, 0, CEILING] = LARGEST
     return nodes
 
 
-@jitable
-def forget(nodes: np.ndarray) -> None:
-    """Readies a tree for another series."""
-    nodes[0, SEEN], nodes[0, CEILING] = -(2.0**60), LARGEST
-
-
-@jitable
-def summary(nodes: np.ndarray, ring: np.ndarray, count: int, cutoff: float) -> Line:
-    """Of the finite values up to `cutoff`, once `count` have been written round the ring."""
-    _mark_stale(nodes, len(ring), int(nodes[0, SEEN]), count)
-    nodes[0, SEEN] = count
-    if math.isnan(cutoff):
-        cutoff = LARGEST
-    ceiling = cutoff if nodes[0, CEILING] >= cutoff else np.nextafter(cutoff, -math.inf)
-    while True:
-        nodes[0, CEILING] = ceiling
-        _repair(nodes, ring, count, ceiling)
-        kept = read_line(nodes[ROOT], KEPT)
-        if ceiling == cutoff:
-            return kept
-        ties = read_line(nodes[ROOT], NEXT)
-        if ties.n > LEAF:
-            return merge(kept, ties)
-        ceiling = cutoff
-
-
-@jitable
-def finite_count(nodes: np.ndarray) -> int:
-    """In the window, as of the last `summary`."""
-    return int(nodes[ROOT, FINITE])
+@returns_view
+def nodes_at(address: int, row: int, leaves: int) -> np.ndarray:
+    return row_at(address, row, (2 * leaves, COLUMNS), np.float64)
 
 
 @inlined
-def _mark_stale(nodes: np.ndarray, capacity: int, seen: int, count: int) -> None:
-    if not 0 <= count - seen < capacity:
-        seen, count = 0, capacity
-    while seen < count:
-        slot = seen % capacity
+def forget(nodes: np.ndarray) -> None:
+    """Readies a tree for another series."""
+    nodes[0, END], nodes[0, CEILING] = -(2.0**60), LARGEST
+
+
+@jitable
+def summary(
+    nodes: np.ndarray, ring: np.ndarray, xs: np.ndarray, first: int, end: int, cutoff: float
+) -> tuple[Line, int]:
+    """Of the finite values up to `cutoff` from step `first` to `end`, and how many are finite.
+
+    Steps are written round the ring, and `xs` holds their positions unless it is empty.
+    """
+    if math.isnan(cutoff):
+        cutoff = LARGEST
+    if len(ring) <= SHORT:
+        return _summarise_slots(ring, xs, first, end, np.intp(0), len(ring), cutoff)
+    for column in (FIRST, END):
+        old, step = int(nodes[0, column]), first if column == FIRST else end
+        _mark_stale(nodes, len(ring), min(old, step), max(old, step))
+        nodes[0, column] = step
+    ceiling = cutoff if nodes[0, CEILING] >= cutoff else np.nextafter(cutoff, -math.inf)
+    while True:
+        nodes[0, CEILING] = ceiling
+        _repair(nodes, ring, xs, first, end, ceiling)
+        kept, finite = read_line(nodes[ROOT], KEPT), int(nodes[ROOT, FINITE])
+        if ceiling == cutoff:
+            return kept, finite
+        ties = read_line(nodes[ROOT], NEXT)
+        if ties.n > LEAF:
+            return merge(kept, ties), finite
+        ceiling = cutoff
+
+
+@inlined
+def _mark_stale(nodes: np.ndarray, capacity: int, step: int, end: int) -> None:
+    if end - step >= capacity:
+        step, end = 0, capacity
+    while step < end:
+        slot = step % capacity
         node = len(nodes) // 2 + slot // LEAF
         while node and not math.isnan(nodes[node, TOP]):
             nodes[node, TOP] = math.nan
             node >>= 1
-        seen += min(LEAF - slot % LEAF, capacity - slot)
+        step += min(LEAF - slot % LEAF, capacity - slot)
 
 
 @inlined
@@ -91,12 +108,14 @@ def _is_valid(nodes: np.ndarray, node: int, ceiling: float) -> bool:
 
 
 @jitable
-def _repair(nodes: np.ndarray, ring: np.ndarray, count: int, ceiling: float) -> None:
+def _repair(
+    nodes: np.ndarray, ring: np.ndarray, xs: np.ndarray, first: int, end: int, ceiling: float
+) -> None:
     leaves = len(nodes) // 2
     node = 0 if _is_valid(nodes, ROOT, ceiling) else ROOT
     while node:
         if node >= leaves:
-            _summarise_leaf(nodes[node], ring, count, (node - leaves) * LEAF, ceiling)
+            _summarise_leaf(nodes[node], ring, xs, first, end, (node - leaves) * LEAF, ceiling)
             node >>= 1
         elif not _is_valid(nodes, 2 * node, ceiling):
             node = 2 * node
@@ -123,30 +142,63 @@ def _join(node: np.ndarray, left: np.ndarray, right: np.ndarray) -> None:
 
 
 @inlined
-def _summarise_leaf(
-    node: np.ndarray, ring: np.ndarray, count: int, start: int, ceiling: float
-) -> None:
-    capacity = len(ring)
-    values = ring[start : min(start + LEAF, count)]
-    head = count % capacity  # slots from here on were written a lap earlier
-    newer = min(max(head - start, 0), len(values))
-    first_x = float(count - head + start)
-    line = summarise(values[:newer], first_x, ceiling, None)
-    if newer < len(values):
-        older = summarise(values[newer:], first_x + newer - capacity, ceiling, None)
-        line = merge(older, line) if newer else older
-    finite = count_finite(values)
+def _lap(
+    size: int, first: int, end: int, start: int, stop: int, lap: int
+) -> tuple[int, int, float]:
+    """Which slots from `start` to `stop` hold the older or newer steps, and the first such step."""
+    zero = first - first % size + lap * size
+    low = max(start, first - zero)
+    return low, max(min(stop, size, end - zero), low), float(zero + low)
 
-    top, next_value, ties = ceiling, math.inf, EMPTY
-    if ceiling < LARGEST:
-        top = -math.inf
+
+@jitable
+def _summarise_slots(
+    ring: np.ndarray, xs: np.ndarray, first: int, end: int, start: int, stop: int, ceiling: float
+) -> tuple[Line, int]:
+    line, finite = EMPTY, 0
+    for lap in range(2):
+        low, high, step = _lap(len(ring), first, end, start, stop, lap)
+        if low < high:
+            part = summarise(ring[low:high], step, ceiling, xs[low:high])
+            line = merge(line, part) if line.n else part
+            finite += count_finite(ring[low:high]) if ceiling < LARGEST else int(part.n)
+    return line, finite
+
+
+@intrinsic
+def _larger(typing: Any, a: Any, b: Any) -> Any:
+    """Of two numbers that are not NaN, which lets a loop of them vectorise."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        flags = ("nnan", "nsz")
+        return builder.select(builder.fcmp_ordered(">", *args, flags=flags), *args, flags=flags)
+
+    return types.float64(types.float64, types.float64), generate
+
+
+@inlined
+def _summarise_leaf(
+    node: np.ndarray,
+    ring: np.ndarray,
+    xs: np.ndarray,
+    first: int,
+    end: int,
+    start: int,
+    ceiling: float,
+) -> None:
+    line, finite = _summarise_slots(ring, xs, first, end, start, start + LEAF, ceiling)
+    top, next_value, ties = -math.inf if ceiling < LARGEST else ceiling, math.inf, EMPTY
+    for lap in range(2 if ceiling < LARGEST else 0):
+        low, high, step = _lap(len(ring), first, end, start, start + LEAF, lap)
+        values, negated = ring[low:high], -next_value
         for i in range(len(values)):
-            top = max(top, where(is_kept(values[i], ceiling), values[i], -math.inf))
-            next_value = min(next_value, where(values[i] > ceiling, values[i], math.inf))
-    if next_value < math.inf:
-        for i in range(len(values)):
+            top = _larger(top, where(is_kept(values[i], ceiling), values[i], -math.inf))
+            negated = _larger(negated, where(values[i] > ceiling, -values[i], -math.inf))
+        if -negated < next_value:
+            next_value, ties = -negated, EMPTY
+        for i in range(len(values) if next_value < math.inf else 0):
             if values[i] == next_value:
-                tie = point(first_x + i - capacity * (i >= newer), next_value)
+                tie = point(position(i, step, xs[low:high]), next_value)
                 ties = merge(ties, tie) if ties.n else tie
     write_line(node, KEPT, line)
     write_line(node, NEXT, ties)
