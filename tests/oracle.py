@@ -121,8 +121,11 @@ def assert_slope(slope, exact):
         assert abs(slope - exact.slope) <= allowed, (slope, exact)
 
 
-def assert_trend(trend, exact):
-    """The promised accuracy: 1e-6 standard errors in the slope, and 1e-6 of the standard error."""
+def assert_trend(trend, exact, reach=0):
+    """The promised accuracy: 1e-6 standard errors in the slope, and 1e-6 of the standard error.
+
+    `reach` is how far the positions are from x = 0, if they are given.
+    """
     assert (trend.n, trend.nonfinite) == (exact.n, exact.nonfinite), (trend, exact)
     assert np.array_equal(np.isnan(astuple(trend)), np.isnan(astuple(exact))), (trend, exact)
     assert_slope(trend.slope, exact)
@@ -132,7 +135,9 @@ def assert_trend(trend, exact):
     floor = 1e-20 * abs(exact.slope) * exact.n**1.5 + 1e-318  # below this, a line is perfect
     assert abs(trend.sigma - exact.sigma) <= 1e-6 * exact.sigma + floor, (trend, exact)
     assert abs(trend.stderr - exact.stderr) <= 1e-6 * exact.stderr + floor, (trend, exact)
-    scale = abs(exact.intercept) + abs(exact.slope) * exact.n
+    scale = (
+        abs(exact.intercept) + abs(exact.slope) * max(exact.n, reach) + 1e8 * exact.stderr * reach
+    )
     assert abs(trend.intercept - exact.intercept) <= 1e-6 * exact.sigma + 1e-14 * scale + 1e-315
     if not 0 < abs(exact.slope) + abs(exact.intercept) + exact.sigma < 1e-312:  # few digits
         assert abs(trend.p_decreasing - exact.p_decreasing) <= 1e-6, (trend, exact)

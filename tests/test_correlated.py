@@ -60,3 +60,18 @@ def test_short_series_at_repeated_positions(device, rng, size):
 def test_a_prediction_allows_for_the_correlation_too(rng):
     value, error = fs.fit(smoothed(rng, 0.9, (3000, 1600)), correlated=True).predict(800)
     assert np.sqrt(np.mean(error**2)) == pytest.approx(value.std(), rel=0.1)
+
+
+@pytest.mark.parametrize("discard", [0, 0.1])
+@pytest.mark.parametrize("uneven", [False, True])
+def test_a_stream_matches_the_formula(device, discard, uneven):
+    y, x = np.stack([hard("gaps", 200), hard("offset", 200)], 1), np.arange(200) ** 1.3
+    running = fs.RunningTrend(
+        60, quantile_discard=discard, correlated=True, series=2, device=device
+    )
+    for start, end in [(0, 3), (3, 30), (30, 60), (60, 61), (61, 200)]:
+        running.extend(device.put(y[start:end]), x[start:end] if uneven else None)
+        last = slice(max(end - 60, 0), end)
+        for column in range(2):
+            exact = oracle.correlated_fit(y[last, column], discard, x[last] if uneven else None)
+            oracle.assert_correlated(oracle.on_host(running.trend(), device, column), exact)

@@ -84,3 +84,8 @@ def test_a_gap_in_an_arrow_column_is_left_out():
     arrow = pytest.importorskip("pyarrow")
     for y in (arrow.array(GAP), arrow.chunked_array([GAP]), pd.Series(GAP, dtype="int8[pyarrow]")):
         assert fs.fit(y) == fs.fit(GAP)
+
+
+def test_x_may_be_polars_times_in_a_zone():
+    x = pl.Series(np.array([0, 2000, 6000], "M8[ms]")).dt.replace_time_zone("Asia/Tokyo")
+    assert fs.fit([6, 4, 0], x=x).slope == -1

@@ -7,12 +7,11 @@ from datetime import UTC, datetime, timedelta, timezone
 
 import numpy as np
 import pandas as pd
-import polars as pl
 import pytest
 
 import fastslope as fs
 from tests import oracle
-from tests.samples import hard
+from tests.samples import HARD, hard
 
 START = datetime(2024, 3, 30, 12)
 SECONDS = np.array([0, 1, 3, 4, 9, 11, 12]) * 86_400
@@ -31,7 +30,6 @@ TIMES = {
     "pandas index": pd.DatetimeIndex(DATES, tz="UTC").tz_convert("Europe/Paris"),
     "pandas series": pd.Series(DATES).dt.tz_localize("UTC"),
     "timestamps": list(pd.DatetimeIndex(DATES)),
-    "polars": pl.Series(DATES).dt.replace_time_zone("UTC"),
 }
 
 
@@ -112,3 +110,97 @@ def test_bad_positions(x):
 def test_a_fit_to_steps_cannot_predict_a_date():
     with pytest.raises(TypeError, match=r"^x must be numbers"):
         fs.fit([1.0, 2.0, 3.0]).predict(START)
+
+
+def spaced(kind, size):
+    gaps = np.random.default_rng(1).exponential(size=size)
+    return {
+        "timestamps": 1.7e9 + np.cumsum(gaps),
+        "bursts": np.cumsum(np.round(gaps) * 1e6 ** (gaps > 3)),
+        "shuffled": np.round(100 * gaps),
+    }[kind]
+
+
+@pytest.mark.parametrize(("window", "discard"), [(3, 0), (25, 0), (25, 0.1), (530, 0), (530, 0.1)])
+@pytest.mark.parametrize("kind", ["timestamps", "bursts", "shuffled"])
+@pytest.mark.parametrize("name", ["offset", "1e17 leaves", "gaps", "steep"])
+def test_rolling_and_running_fits_are_accurate(device, name, kind, window, discard):
+    x = spaced(kind, window + 300)
+    y = HARD[name](x - x[0], hard("noise", len(x))) if name == "steep" else hard(name, len(x))
+    trends = fs.rolling_fit(device.put(y), window, device.put(x), quantile_discard=discard)
+    running, start = fs.RunningTrend(window, quantile_discard=discard, device=device), 0
+    for end in range(window, len(x), 99 if window > 100 else 37):
+        running.extend(device.put(y[start : end - 1]), device.put(x[start : end - 1]))
+        running.push(y[end - 1], x[end - 1])
+        start, exact = end, oracle.fit(y[end - window : end], discard, x[end - window : end])
+        oracle.assert_trend(oracle.on_host(trends, device, end - 1), exact, reach=x.max())
+        oracle.assert_trend(oracle.on_host(running.trend(), device), exact, reach=x.max())
+
+
+def test_each_series_may_have_positions_of_its_own(device, rng):
+    y, x = rng.normal(size=(2, 40, 3))
+    trends = fs.rolling_fit(device.put(y), 9, device.put(x), axis=0)
+    for column in range(3):
+        exact = oracle.fit(y[-9:, column], x=x[-9:, column])
+        oracle.assert_trend(oracle.on_host(trends, device, (-1, column)), exact)
+
+
+STREAMS = [{}, {"window": 50}, {"quantile_discard": 0.1}]
+
+
+@pytest.mark.parametrize("options", STREAMS)
+@pytest.mark.parametrize("kind", TIMES)
+def test_streams_take_times(device, rng, kind, options):
+    y, x = rng.normal(size=7), TIMES[kind]
+    running = fs.RunningTrend(**options, device=device)
+    running.push(y[0], next(iter(x)))
+    running.extend(device.put(y[1:4]), x[1:4])
+    running = pickle.loads(pickle.dumps(running))
+    for value, time in zip(y[4:], x[4:], strict=True):
+        running.push(value, time)
+    exact = oracle.prediction(y, int(SECONDS[2]), running.quantile_discard, SECONDS)
+    assert list(map(device.get, running.trend().predict(list(x)[2]))) == pytest.approx(exact)
+
+
+@pytest.mark.parametrize("options", STREAMS)
+def test_a_stream_with_positions_resumes_bit_for_bit(device, options):
+    y, x = hard("gaps", 700), spaced("timestamps", 700)
+    straight = fs.RunningTrend(**options, device=device)
+    resumed = copy.copy(straight)
+    for part in np.arange(700).reshape(-1, 35):
+        resumed = copy.copy(resumed)
+        for running in (straight, resumed):
+            running.extend(device.put(y[part]), x[part])
+        assert oracle.on_host(resumed.trend(), device) == oracle.on_host(straight.trend(), device)
+    last = slice(-options.get("window", 700), None)
+    exact = oracle.fit(y[last], straight.quantile_discard, x[last])
+    oracle.assert_trend(oracle.on_host(straight.trend(), device), exact)
+
+
+@pytest.mark.parametrize("split", [0, 3, 7])
+def test_pieces_with_dates_merge(device, rng, split):
+    y, (earlier, later) = rng.normal(size=7), (fs.RunningTrend(device=device) for _ in "ab")
+    earlier.extend(device.put(y[:split]), TIMES["datetime64"][:split])
+    later.extend(device.put(y[split:]), TIMES["datetime64"][split:])
+    found = map(device.get, earlier.merge(later).trend().predict(START))
+    assert list(found) == pytest.approx(oracle.prediction(y, 0, x=SECONDS))
+
+
+@pytest.mark.parametrize("options", STREAMS)
+@pytest.mark.parametrize(
+    ("first", "then"),
+    [(None, 1), (1, None), (1, START), (START, 2.0), (1, np.nan), (1, -np.inf), (1, "2"),
+     (START, pd.NaT), (1, [1, 2]), (None, np.nan)],
+)  # fmt: skip
+def test_a_bad_position_changes_no_stream(device, options, first, then):
+    running = fs.RunningTrend(**options, device=device)
+    running.push(1.0, first)
+    state = running.state_dict()
+    with pytest.raises((TypeError, ValueError), match=r"^x must"):
+        running.push(2.0, then)
+    with pytest.raises((TypeError, ValueError), match=r"^x must"):
+        running.extend(device.put([2.0]), None if then is None else [then])
+    np.testing.assert_equal(running.state_dict(), state)
+    running.reset()
+    running.extend(device.put([1.0, 3.0]), [0, 4] if first is None else None)
+    assert device.get(running.slope) == (0.5 if first is None else 2)

@@ -1,4 +1,6 @@
 import copy
+import functools
+import itertools
 import logging
 import pickle
 import sys
@@ -9,6 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fastslope as fs
+from fastslope._control.plateau import least_favourable
+from fastslope._stats import line
 from tests import oracle
 from tests.samples import hostile
 
@@ -61,6 +65,32 @@ def test_follows_the_rule(device, rng, options):
     assert mirrored[0].trend.slope == -first.trend.slope
 
 
+@pytest.mark.parametrize("patience", [40, 190, 700])
+@pytest.mark.parametrize("improvement", [0, 0.02])
+@pytest.mark.parametrize("step", [1e-9, 0.05])
+def test_follows_the_rule_where_spikes_leave_it_to_the_trimmed_fit(
+    rng, patience, improvement, step
+):
+    t = np.arange(9 * patience) / patience
+    losses = np.round((1 + 3 * np.exp(-t) + 0.02 * rng.normal(size=len(t))) / step) * step
+    losses[rng.random(len(t)) < 0.04] = 1e3
+    options = {"patience": patience, "min_improvement": improvement}
+    found = steps(fs.PlateauScheduler(1.0, **options).extend(losses))
+    assert found == expected_steps(losses, **options) != []
+
+
+@given(st.lists(st.floats(-1, 1), min_size=8, max_size=9), st.floats(0, 9), st.integers(0, 2))
+def test_no_fit_to_fewer_points_is_worse_than_the_bound(noise, fall, gone):
+    points = [line.point(x, y - fall * x) for x, y in enumerate(noise)]
+    whole, fewest = functools.reduce(line.merge, points), len(points) - gone
+    worst = least_favourable(whole, fewest, whole.centre)
+    for kept in itertools.combinations(points, fewest):
+        part = functools.reduce(line.merge, kept)
+        assert part.slope + part.correction <= worst.slope + 1e-12
+        assert abs(line.mean(part)) <= line.mean(worst) + 1e-12
+        assert part.spread >= worst.spread - 1e-12
+
+
 @given(
     st.lists(st.one_of(st.lists(hostile, max_size=20), st.sampled_from(["reset", "pickle"]))),
     st.integers(3, 12),
@@ -97,7 +127,7 @@ def test_memory_is_flat_over_1e8_steps(rng):
 
 
 @pytest.mark.parametrize("level", [-1, 1, 0, np.nan, np.inf, -np.inf])
-def test_p1_a_constant_drops_three_times_and_stops(device, level):
+def test_a_constant_drops_three_times_and_stops(device, level):
     found = events(device, [level] * 300, patience=50)
     assert [(event.kind, event.step) for event in found] == [
         ("drop", 50), ("drop", 100), ("drop", 150), ("stop", 200),
@@ -105,34 +135,34 @@ def test_p1_a_constant_drops_three_times_and_stops(device, level):
     assert [event.lr for event in found] == pytest.approx([0.1, 0.01, 0.001, 0.001])
 
 
-def test_p2_a_lucky_value(device, rng):
+def test_a_lucky_value(device, rng):
     losses = 5 - 0.002 * np.arange(1000) + 0.05 * rng.normal(size=1000)
     losses[100] = 3
     assert events(device, losses, patience=300) == []
 
 
-def test_p3_min_improvement(device):
+def test_min_improvement(device):
     losses = 1 + 1 / np.arange(1, 301)
     assert events(device, losses, patience=100, min_improvement=0.02)
     assert not events(device, losses, patience=100)
 
 
 @pytest.mark.parametrize("width", [1, 15])
-def test_p4_a_spike(device, rng, width):
+def test_a_spike(device, rng, width):
     losses = 5 - 0.002 * np.arange(1000) + 0.05 * rng.normal(size=1000)
     losses[500 : 500 + width] *= np.geomspace(1000, 1.5, width)
     assert events(device, losses, patience=300) == []
     assert events(device, losses, patience=300, quantile_discard=0)
 
 
-def test_p5_drops_are_a_window_apart(device, rng):
+def test_drops_are_a_window_apart(device, rng):
     found = steps(events(device, rng.normal(size=3000), patience=100, min_lr=0))
     assert len(found) > 10
     assert np.diff([0, *found]).min() >= 100
 
 
 @pytest.mark.parametrize("patience", [20, 410])
-def test_p6_saved_and_loaded_at_every_step(device, rng, patience):
+def test_saved_and_loaded_at_every_step(device, rng, patience):
     losses = rng.normal(size=7 * patience)
     options = {"patience": patience, "warmup": 9, "device": device}
     straight = fs.PlateauScheduler(1.0, **options).extend(device.put(losses))

@@ -1,4 +1,7 @@
 import math
+import os
+import subprocess
+import sys
 from collections import deque
 from decimal import Decimal
 
@@ -253,3 +256,29 @@ def test_bad_data(name, y, cause):
 def test_bad_arguments(call, name):
     with pytest.raises((TypeError, ValueError), match=f"^{name} must"):
         call([4.0, 3.0, 2.0, 1.0])
+
+
+def test_a_rolling_fit_is_of_the_values_as_they_were_at_the_call(device, rng):
+    y = rng.normal(size=50)
+    given = device.put(y)
+    trends = fs.rolling_fit(given, 10)
+    given[...] = 0.0
+    trends.slope[:9] = 0.0
+    assert device.get(trends.slope)[0] == 0
+    oracle.assert_trend(oracle.on_host(trends, device, -1), oracle.fit(y[-10:]))
+
+
+def test_a_large_fit_works_while_python_shuts_down():
+    code = """
+import atexit, threading, numpy as np, fastslope as fs
+def fit():
+    print(fs.fit(np.ones((100, 1)) * np.arange(20_000.0)).slope.sum(), flush=True)
+def outlive():
+    threading.main_thread().join()
+    fit()
+atexit.register(fit)
+threading.Thread(target=outlive).start()
+"""
+    threads = os.environ | {"NUMBA_NUM_THREADS": "3"}
+    ran = subprocess.run([sys.executable, "-c", code], env=threads, capture_output=True, text=True)
+    assert ran.stdout.split() == ["100.0", "100.0"], ran.stderr

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import fastslope as fs
 from tests import oracle
+from tests.interrupts import interrupted_at
 from tests.samples import HARD, hard, hostile
 
 
@@ -20,7 +21,7 @@ def trend_of(running, device, index=()):
 
 
 @pytest.mark.parametrize("discard", [0, 0.1])
-@pytest.mark.parametrize("window", [None, 7, 330])
+@pytest.mark.parametrize("window", [None, 7, 330, 530])
 @pytest.mark.parametrize("name", HARD)
 def test_is_accurate_at_every_step(device, name, window, discard):
     y = hard(name, 900)
@@ -90,7 +91,7 @@ def test_every_tiny_stream():
             np.testing.assert_equal(running.value, oracle.quantile(y[:end][-4:], 0.5))
 
 
-def test_s1_s2_s4(device):
+def test_large_values_and_a_reset_leave_no_trace(device):
     running = fs.RunningTrend(3, device=device)
     running.extend(device.put([1e17, 1, 2, 3]))
     assert trend_of(running, device).slope == 1
@@ -168,10 +169,12 @@ def test_resuming_is_bit_identical(device, name, window, discard):
         assert trend_of(resumed, device) == trend_of(straight, device)
 
 
-def test_push_and_extend_give_the_same_bits(rng):
-    y, pushed, extended = rng.normal(size=140_000), fs.RunningTrend(), fs.RunningTrend()
+@pytest.mark.parametrize("window", [None, 50, 3000])
+def test_push_and_extend_give_the_same_bits(rng, window):
+    y, pushed, extended = rng.normal(size=14_000), fs.RunningTrend(window), fs.RunningTrend(window)
     for value in y.tolist():
         pushed.push(value)
+        pushed.trend()
     extended.extend(y[:5])
     extended.extend(y[5:])
     assert pushed.trend() == extended.trend()
@@ -203,6 +206,7 @@ def test_two_threads_share_one_object(rng, window):
         (lambda: fs.RunningTrend(series=10**12), "series"),
         (lambda: fs.RunningTrend(10**6, series=10**6), r"window \* series"),
         (lambda: fs.RunningTrend(quantile_discard=1), "quantile_discard"),
+        (lambda: fs.RunningTrend(correlated=True), "correlated"),
         (lambda: fs.RunningTrend(device="tpu"), "device"),
         (lambda: fs.RunningQuantile(-0.1), "q"),
         (lambda: fs.RunningTrend().merge(fs.RunningTrend(5)), "merge"),
@@ -222,3 +226,59 @@ def test_bad_values_change_nothing(series, bad):
         with pytest.raises((TypeError, ValueError), match=r"^ys? must"):
             method(bad)
     assert running.state_dict()["count"] == 0
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"window": 40}, {"quantile_discard": 0.1}, {"window": 40, "correlated": True}]
+)
+@pytest.mark.parametrize("series", [None, 2])
+def test_fields_are_those_of_the_trend(device, rng, options, series):
+    running = fs.RunningTrend(**options, series=series, device=device)
+    for size in (0, 2, 50, 1):
+        running.extend(device.put(rng.normal(size=(size, 2) if series else size)))
+        trend = running.trend()
+        for name in ("slope", "stderr", "p_decreasing", "p_increasing"):
+            found, expected = (device.get(getattr(each, name)) for each in (running, trend))
+            np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize("name", HARD)
+@pytest.mark.parametrize("window", [None, 10, 100, 600])
+def test_every_read_agrees_with_the_rolling_fit(name, window):
+    y, running = hard(name, 1300), fs.RunningTrend(window)
+    trends = fs.rolling_fit(np.append(np.full(0 if window else 1300, np.nan), y), window or 1300)
+    found = np.array([running.push(value) or (running.slope, running.stderr) for value in y])[600:]
+    slopes, errors = trends.slope[-700:], trends.stderr[-700:]
+    np.testing.assert_allclose(found[:, 1], errors, rtol=2e-6)
+    assert not (abs(found[:, 0] - slopes) > 2e-6 * errors + 8 * np.spacing(abs(slopes))).any()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda running: running.push(1.0, 64),
+        lambda running: running.extend(np.ones(300), np.arange(64, 364)),
+        lambda running: running.reset(),
+    ],
+)
+@pytest.mark.parametrize("options", [{}, {"window": 9}, {"quantile_discard": 0.1}])
+def test_ctrl_c_leaves_a_change_whole_or_undone(rng, options, change):
+    before = fs.RunningTrend(**options)
+    before.extend(rng.normal(size=64), np.arange(64))
+    after = copy.copy(before)
+    change(after)
+    for line in itertools.count():
+        running = copy.copy(before)
+        if not interrupted_at(line, lambda running=running: change(running)):
+            break
+        assert copy.copy(running).trend() in (before.trend(), after.trend())
+
+
+def test_a_saved_method_outlasts_resets_loads_and_growth(rng):
+    running, y = fs.RunningQuantile(0.5), rng.normal(size=500).tolist()
+    push, empty = running.push, running.state_dict()
+    for forget in (running.reset, lambda: running.load_state_dict(empty)):
+        forget()
+        for value in y:
+            push(value)
+        assert running.value == oracle.quantile(y, 0.5)

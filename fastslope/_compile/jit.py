@@ -10,10 +10,13 @@ from typing import Any, TypeVar
 import numba
 from numba.extending import register_jitable
 
+from fastslope._compile.callees import CalleeCompiler
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
-INLINED = {**_OPTIONS, "forceinline": True}
+_CALLEE = {**_OPTIONS, "pipeline_class": CalleeCompiler}
+INLINED = {**_CALLEE, "forceinline": True}
 
 
 def _sources() -> list[Path]:
@@ -31,7 +34,7 @@ def source_digest() -> str:
 
 def jitable(function: F) -> F:
     """Leaves a function plain Python, and lets kernels call it."""
-    return register_jitable(**_OPTIONS)(function)
+    return register_jitable(**_CALLEE)(function)
 
 
 def inlined(function: F) -> F:

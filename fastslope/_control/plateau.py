@@ -5,7 +5,7 @@ from typing import NamedTuple
 from fastslope._compile.jit import jitable
 from fastslope._stats.line import Line, mean
 from fastslope._stats.store import Design
-from fastslope.ops import sqrt, where
+from fastslope.ops import maximum, sqrt, where
 
 
 class Policy(NamedTuple):
@@ -33,7 +33,7 @@ class Plateau(NamedTuple):
 
 def window_design(patience: int) -> Design:
     """The quantile is the policy's, which can change."""
-    return Design(1, patience, 1.0, ranked=True)
+    return Design(1, patience, 1.0, ranked=True, fitted=False)
 
 
 @jitable
@@ -42,6 +42,21 @@ def shows_progress(line: Line, score: float, least_fall: float) -> bool:
     fall = -(line.slope + line.correction) - least_fall * abs(mean(line))
     freedom = where(line.n > 2, line.n - 2.0, 0.0)
     return (line.n > 2) & (fall > 0) & (fall * sqrt(line.spread * freedom) >= score * line.norm)
+
+
+@jitable
+def least_favourable(line: Line, fewest: float, reach: float) -> Line:
+    """A fit that shows progress only if every fit to `fewest` or more of the same points does.
+
+    No point is further than `reach` from the centre. The residuals sum to zero, with or without
+    weights of x, so those that stay weigh as much as those that go, which Cauchy-Schwarz bounds.
+    """
+    gone = line.n - fewest
+    reach, pull = reach * line.n / fewest, sqrt(gone) * line.norm
+    spread = maximum(line.spread - gone * reach * reach, 0.0)
+    slope = line.slope + line.correction
+    size = abs(mean(line)) + (abs(slope) * reach * gone + pull) / fewest
+    return Line(fewest, 0.0, size, slope + reach * pull / spread, 0.0, 0.0, 0.0, spread, line.norm)
 
 
 @jitable

@@ -1,5 +1,6 @@
 """Users' losses and series, checked and seen as float arrays or Python floats."""
 
+import functools
 import math
 import struct
 from collections import deque
@@ -14,6 +15,8 @@ from fastslope._core.devices import CPU, Array, Device
 MAX_WINDOW = 100_000_000
 HOST_SCALARS = frozenset({float, int, np.float64, np.float32})
 _FLOATS = (np.dtype(np.float64), np.dtype(np.float32))
+_SEQUENCES = frozenset({list, tuple, deque})
+_packer = functools.lru_cache(lambda size: struct.Struct(f"{size}d").pack)
 
 
 def floats(name: str, values: Any, halves: bool = False) -> tuple[Array, Device]:
@@ -21,11 +24,13 @@ def floats(name: str, values: Any, halves: bool = False) -> tuple[Array, Device]
 
     With `halves`, half precision on a GPU passes too, so that a push needs no conversion.
     """
-    if type(values) is np.ndarray and values.dtype in _FLOATS:
-        return values, CPU
-    if type(values) in (list, tuple, deque) and values and type(values[0]) is float:
+    kind = type(values)
+    if kind is np.ndarray:
+        if values.dtype in _FLOATS:
+            return values, CPU
+    elif kind in _SEQUENCES and values and type(values[0]) is float:
         try:  # twice as fast as NumPy, when it can be done
-            return np.frombuffer(struct.Struct(f"{len(values)}d").pack(*values)), CPU
+            return np.frombuffer(_packer(len(values))(*values)), CPU
         except struct.error:
             pass
     array, device = as_array(name, values)
@@ -102,6 +107,8 @@ def scalar(name: str, value: Any, device: Device) -> Any:
     """One number: a Python float, or the back end's reference to it if it is on this GPU."""
     if type(value) in HOST_SCALARS:
         return float(value)
+    if getattr(value, "is_cpu", False):  # a tensor, for which the tests below are slow
+        return checks.number(name, value)
     if (found := device.scalar_in_place(value)) is not None:
         return found
     if not interop.on_gpu(value):

@@ -4,10 +4,10 @@ import functools
 from statistics import NormalDist
 from typing import Any
 
-from fastslope._core import checks, frames
+from fastslope._core import checks
 from fastslope._core.devices import CPU
 from fastslope._core.inputs import floats
-from fastslope._stats.rows import Rows
+from fastslope._stats.rows import ON_CPU, Rows
 
 
 def count_steps_without_decrease(
@@ -67,15 +67,11 @@ _normal_quantile = functools.lru_cache(NormalDist().inv_cdf)
 def _count(
     time_series: Any, axis: int | None, score: float, sign: float, quantile: float | None
 ) -> Any:
-    array, device = floats("time_series", time_series)
+    array, device = found = floats("time_series", time_series)
     if device is CPU and array.ndim == 1 and axis is None:
-        return CPU.backend("_stats.series").count_one(array, score, sign, quantile)
+        return ON_CPU.count_one(array, score, sign, quantile)
     with device.active(time_series):
-        rows = Rows(
-            "time_series",
-            time_series if frames.library_of(time_series, "DataFrame") else array,
-            axis,
-        )
+        rows = Rows("time_series", time_series, axis, found)
         counts = device.backend("_stats.series").count_stalled(
             device, rows.series, score, sign, quantile
         )

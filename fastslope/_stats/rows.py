@@ -9,14 +9,17 @@ from fastslope._core import checks, frames, inputs
 from fastslope._core.devices import CPU, Array
 from fastslope._stats.positions import ZERO, Origin, positions
 
+ON_CPU = CPU.backend("_stats.series")  # which has quicker functions for one series
+
 
 class Rows:
     """`series` has one row for each series along `axis`; `shape` is that of the other axes."""
 
     __slots__ = ("axis", "device", "labels", "series", "shape")
 
-    def __init__(self, name: str, values: Any, axis: int | None) -> None:
-        array, self.device = inputs.floats(name, values)
+    def __init__(self, name: str, values: Any, axis: int | None, floats: Any = None) -> None:
+        """`floats` is `inputs.floats` of the values, if the caller has it."""
+        array, self.device = floats or inputs.floats(name, values)
         self.labels: frames.Labels | None = None
         if array.ndim == 1 and axis is None:
             self.series, self.shape, self.axis = array[None], (), 0

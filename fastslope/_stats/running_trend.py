@@ -77,9 +77,12 @@ class RunningTrend(Stream):
 
     def push(self, y: Any, x: Any = None) -> None:
         """Takes one value, or one for each series. Give every value a position `x`, or none."""
-        if x is None and (type(y) is float or type(y) in HOST_SCALARS) and self._handle:
-            push = self._push.call
-            if not push(self._handle, y):
+        if (type(y) is float or type(y) in HOST_SCALARS) and self._handle:
+            if x is None:
+                push = self._push.call
+                if not push(self._handle, y):
+                    return
+            elif type(x) in HOST_SCALARS and self._store.push_at(y, x):
                 return
         value, origin = self._one_step(y), None
         if x is not None:
@@ -104,7 +107,8 @@ class RunningTrend(Stream):
         if self._handle:
             read = self._read.call
             read(self._handle, ALL_FIELDS)
-            return trend_of(store.last_trend(), store.origin or ZERO)
+            values = store.last_trend
+            return trend_of(values(), store.origin or ZERO)
         with self._device.active():
             return trend_of(from_tables(store.trends(), self._shape), store.origin or ZERO)
 

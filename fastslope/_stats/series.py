@@ -7,12 +7,14 @@ many: by default down a DataFrame's columns, and along an array's last axis.
 from typing import Any
 
 from fastslope._core import checks, frames, inputs
-from fastslope._core.devices import Array
-from fastslope._stats.rows import Rows
-from fastslope._stats.trend import Trend, from_tables, trend_of
+from fastslope._core.devices import CPU, Array
+from fastslope._stats.rows import ON_CPU, Rows
+from fastslope._stats.trend import P_INCREASING, SLOPE, Deferred, Trend, from_tables, trend_of
 
 
 def _kept_quantile(quantile_discard: float) -> float:
+    if type(quantile_discard) is float and quantile_discard == 0:
+        return 1.0
     return 1 - checks.real("quantile_discard", quantile_discard, 0, 1, "[)")
 
 
@@ -48,10 +50,12 @@ def fit(
     -1.0
     """
     quantile = _kept_quantile(quantile_discard)
-    correlated = checks.flag("correlated", correlated)
-    y, x = _without_x(y, x)
-    rows = Rows("y", y, axis)
-    device = rows.device
+    if x is not None:
+        y, x = _without_x(y, x)
+    array, device = found = inputs.floats("y", y)
+    if device is CPU and array.ndim == 1 and axis is None and x is None and correlated is False:
+        return trend_of(ON_CPU.fit_one(array, quantile))
+    correlated, rows = checks.flag("correlated", correlated), Rows("y", y, axis, found)
     with device.active(y):
         x, origin = rows.positions(x)
         tables = device.backend("_stats.series").fit(device, rows.series, x, quantile, correlated)
@@ -64,31 +68,40 @@ def probability_that_sequence_is_increasing(time_series: Any, *, axis: int | Non
     >>> probability_that_sequence_is_increasing([1, 2, 3])
     1.0
     """
-    rows = Rows("time_series", time_series, axis)
-    device = rows.device
+    array, device = found = inputs.floats("time_series", time_series)
+    if device is CPU and array.ndim == 1 and axis is None:
+        return ON_CPU.fit_one(array, 1.0)[P_INCREASING]
+    rows = Rows("time_series", time_series, axis, found)
     with device.active(time_series):
         _, estimates = device.backend("_stats.series").fit(device, rows.series, None, 1.0)
-        return rows.per_series(estimates[5])
+        return rows.per_series(estimates[P_INCREASING - SLOPE])
 
 
 def rolling_fit(
-    y: Any, window: int, *, quantile_discard: float = 0.0, axis: int | None = None
+    y: Any, window: int, x: Any = None, *, quantile_discard: float = 0.0, axis: int | None = None
 ) -> Trend:
     """At each step, the `fit` of the last `window` values.
 
-    Until the window is full the counts are 0 and the other fields NaN.
+    Until the window is full the counts are 0 and the other fields NaN. `x` is as in `fit`, and a
+    window still counts values.
 
     >>> rolling_fit([3, 2, 1, 1, 1], 3).p_decreasing.round(2)
     array([ nan,  nan, 1.  , 0.96, 0.5 ])
     """
     window = checks.integer("window", window, 3, inputs.MAX_WINDOW)
     quantile = _kept_quantile(quantile_discard)
+    y, x = _without_x(y, x)
     rows = Rows("y", y, axis)
     device = rows.device
     with device.active(y):
-        tables = device.backend("_stats.series").rolling_fit(device, rows.series, window, quantile)
-        values = [rows.like_input(field) for table in tables for field in table]
-        return trend_of(values, labels=rows.labels)
+        x, origin = rows.positions(x)
+        backend = device.backend("_stats.series")
+        counts, fields = backend.rolling_fit(device, rows.series, window, quantile, x)
+
+        def field(index: int) -> Array:
+            return rows.like_input(counts[index] if index < SLOPE else fields[index - SLOPE])
+
+        return trend_of(Deferred(field, SLOPE + len(fields)), origin, rows.labels)
 
 
 def rolling_slope(y: Any, window: int, *, axis: int | None = None) -> Array:
@@ -98,8 +111,10 @@ def rolling_slope(y: Any, window: int, *, axis: int | None = None) -> Array:
     1.0
     """
     window = checks.integer("window", window, 3, inputs.MAX_WINDOW)
-    rows = Rows("y", y, axis)
-    device = rows.device
+    array, device = found = inputs.floats("y", y)
+    if device is CPU and array.ndim == 1 and axis is None:
+        return ON_CPU.slopes_of_one(array, window)
+    rows = Rows("y", y, axis, found)
     with device.active(y):
         slopes = device.backend("_stats.series").rolling_slope(device, rows.series, window)
         return rows.labelled(rows.like_input(slopes))

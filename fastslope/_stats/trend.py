@@ -1,7 +1,8 @@
 """The result of a trend test."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import FrozenInstanceError, dataclass, fields
 from typing import Any
 
@@ -168,12 +169,28 @@ for _index, _each in enumerate(fields(Trend)):
     setattr(Trend, _each.name, _field(_index))
 
 
+class Deferred(Sequence[Any]):
+    """Items that are computed when first read."""
+
+    def __init__(self, compute: Callable[[int], Any], size: int) -> None:
+        self._item, self._indices = functools.cache(compute), range(size)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._item(self._indices[index])
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+
+_new = object.__new__
+
+
 def trend_of(values: Sequence[Any], origin: Origin = ZERO, labels: Labels | None = None) -> Trend:
     """From a back end's results, whose positions are counted from `origin`."""
-    if origin.at:
+    if origin is not ZERO and origin.at:
         values = list(values)
         values[INTERCEPT] = values[INTERCEPT] - values[SLOPE] * float(origin.at)
-    trend = object.__new__(Trend)
+    trend = _new(Trend)
     trend._values, trend._origin, trend._labels = values, origin, labels
     return trend
 

@@ -9,14 +9,22 @@ from numba import types
 from fastslope._compile.entry import Entry, call_kernel, on_values
 from fastslope._compile.jit import jitable
 from fastslope._compile.memory import record, row_at
-from fastslope._control.plateau import Plateau, after_plateau, shows_progress, window_design
+from fastslope._control.plateau import (
+    Plateau,
+    after_plateau,
+    least_favourable,
+    shows_progress,
+    window_design,
+)
 from fastslope._core.devices import Device
 from fastslope._core.state import State
-from fastslope._stats.cpu import edges, stream_kernels, streams
+from fastslope._stats.cpu import edges, stream_kernels, streams, tree
 from fastslope._stats.cpu.record import FIELDS
-from fastslope._stats.cpu.summarise import write_line
+from fastslope._stats.cpu.summarise import LARGEST, write_line
 from fastslope._stats.line import EMPTY, Line
+from fastslope._stats.quantile import rank_position
 
+PLAIN, TRIMMED = range(2)  # the rows of `edges`
 NEVER = sys.maxsize  # the next test, after a stop
 TEST = np.dtype(
     [
@@ -30,7 +38,7 @@ STEP, LR, STOP, ORIGIN, DECISION = range(len(EMPTY), len(EMPTY) + 5)
 
 
 class PlateauTest(streams.Store):
-    layout, always_plain = TEST, True
+    layout = TEST
 
     def __init__(self, device: Device, patience: int, rate: np.ndarray) -> None:
         super().__init__(device, window_design(patience))
@@ -70,6 +78,10 @@ class PlateauTest(streams.Store):
     def values(self) -> np.ndarray:
         return self._state()["values"]
 
+    def _allocate(self, capacity: int, state: State) -> dict[str, np.ndarray]:
+        fits = {"edges": edges.allocate(2, capacity), "cores": tree.allocate(2, capacity)}
+        return super()._allocate(capacity, state) | fits
+
     def _entries(self) -> dict[str, Any]:
         return {"push": TAKE_LOSS, "clear": RESTART}
 
@@ -105,17 +117,14 @@ def _take_loss(handle: float, loss: float) -> bool:
 @jitable
 def _decide(test: Any) -> bool:
     test.next_test = test.count + test.interval
-    row = np.intp(0)
-    line = edges.plain_line(test, row)
+    line = _line_of(test, PLAIN)
     if shows_progress(line, test.score, test.least_fall):
         return False
-    if test.quantile < 1:
-        trimmed, _ = stream_kernels.trimmed_line(test, row, stream_kernels.cutoff(test, row))
-        if shows_progress(trimmed, test.score, test.least_fall):
-            return False
+    if test.quantile < 1 and line.n > 2 and _trimmed_progress(test, line.n):
+        return False
     rate, decision = (
-        row_at(test.rate, row, (1,), np.float64),
-        row_at(test.results, row, (DECISION,), np.float64),
+        row_at(test.rate, 0, (1,), np.float64),
+        row_at(test.results, 0, (DECISION,), np.float64),
     )
     rate[0], stop = after_plateau(rate[0], test.factor, test.min_lr)
     write_line(decision, 0, line)
@@ -132,6 +141,24 @@ def _empty(test: Any) -> None:
     if test.next_test != NEVER:
         stream_kernels.clear(test)
         test.next_test = test.capacity
+
+
+@jitable
+def _line_of(test: Any, row: int) -> Line:
+    return edges.line_of(test, row)
+
+
+@jitable
+def _trimmed_progress(test: Any, finite: float) -> bool:
+    """The fit under the last cut-off takes constant time, and mostly settles a clear fall."""
+    if edges.ceiling_of(test, TRIMMED) < LARGEST:
+        line, fewest = _line_of(test, TRIMMED), int(rank_position(finite, test.quantile)) + 1.0
+        age = test.count - (line.x0 + line.centre)
+        worst = least_favourable(line, fewest, max(age, test.capacity - age))
+        if line.n >= fewest and shows_progress(worst, test.score, test.least_fall):
+            return True
+    edges.start_over(test, TRIMMED, stream_kernels.cutoff(test, 0))
+    return shows_progress(_line_of(test, TRIMMED), test.score, test.least_fall)
 
 
 def _restart(handle: float) -> bool:

@@ -1,4 +1,4 @@
-"""A stream's plain fit at every step, in constant time.
+"""A stream's fit at every step, in constant time.
 
 For a `stride` of steps, the windows share a core, whose summary is taken once. Each is that core
 plus a few values at its edges, which enter as sums of residuals from the core's line. As in
@@ -19,6 +19,7 @@ from fastslope._stats.cpu.summarise import (
     LARGEST,
     NOTHING,
     TINY,
+    is_kept,
     read_line,
     summarise,
     with_point,
@@ -28,8 +29,9 @@ from fastslope._stats.line import Line, Sums, from_sums, merge, to_sums
 
 STRIDE = 32
 # A row of `edges`: the count at which its core ends, and up to which `RIGHT` has been summed; the
-# reference line; the sums of the core and its right edge; and for each step, those of the left.
-END, SUMMED, X0, Y0, SLOPE, RIGHT = range(6)
+# ceiling above which values are left out; the reference line;
+# the sums of the core and its right edge; and for each step, those of the left.
+END, SUMMED, CEILING, X0, Y0, SLOPE, RIGHT = range(7)
 SUMS = len(Sums._fields)
 LEFTS = RIGHT + SUMS
 
@@ -41,7 +43,7 @@ def stride_for(window: int | None) -> int:
 
 def allocate(series: int, window: int | None) -> np.ndarray:
     edges = np.empty((series, LEFTS + (SUMS * stride_for(window) if window else 0)))
-    edges[:, END] = -STRIDE
+    edges[:, END], edges[:, CEILING] = -STRIDE, LARGEST
     return edges
 
 
@@ -51,12 +53,19 @@ def _edge_of(store: Any, row: int) -> np.ndarray:
 
 
 @inlined
-def forget(store: Any, row: int) -> None:
-    _edge_of(store, row)[END] = -STRIDE
+def ceiling_of(store: Any, row: int) -> float:
+    return _edge_of(store, row)[CEILING]
 
 
 @inlined
-def plain_line(store: Any, row: int) -> Line:
+def start_over(store: Any, row: int, ceiling: float) -> None:
+    edge = _edge_of(store, row)
+    edge[END], edge[CEILING] = -STRIDE, ceiling
+
+
+@inlined
+def line_of(store: Any, row: int) -> Line:
+    """Rows of `edges` beyond the number of series are further fits to the last series."""
     count, edge = store.count, _edge_of(store, row)
     if count - edge[END] >= store.stride:
         _begin_stride(store, row)
@@ -104,7 +113,9 @@ def _begin_stride(store: Any, row: int) -> None:
 def _with_step(sums: Sums, store: Any, row: int, step: int, edge: np.ndarray) -> Sums:
     slot = np.uintp(step - store.folded) % np.uintp(store.capacity)
     x = positions_of(store)[slot] if store.xs else float(step)
-    return with_point(sums, x - edge[X0], ring_of(store, row)[slot], edge[Y0], edge[SLOPE])
+    y = ring_of(store, min(row, store.series - 1))[slot]
+    kept = is_kept(y, edge[CEILING])
+    return with_point(sums, x - edge[X0], y, edge[Y0], edge[SLOPE]) if kept else sums
 
 
 @inlined
@@ -119,7 +130,8 @@ def _between(store: Any, row: int, first: int, end: int) -> Line:
     if store.lines:
         return total_line(store, row, end)
     nodes = tree.nodes_at(store.cores, row, store.leaves)
-    return tree.summary(nodes, ring_of(store, row), positions_of(store), first, end, LARGEST)[0]
+    ring, ceiling = ring_of(store, min(row, store.series - 1)), ceiling_of(store, row)
+    return tree.summary(nodes, ring, positions_of(store), first, end, ceiling)[0]
 
 
 @jitable

@@ -12,7 +12,7 @@ from fastslope._compile.jit import returns_view
 from fastslope._compile.memory import row_at
 from fastslope._stats.line import EMPTY
 
-_SIZES = "count folded limit capacity series stride leaves edge_size altered"
+_SIZES = "count folded limit capacity series stride leaves edge_rows edge_size altered"
 ARRAYS = "ring xs lines edges cores trimmed keys slots places sizes scratch results"
 _KERNELS = "fold push push_at read clear"
 # `folded` values have left the ring for `lines`. At `limit` values, the ring is full. A store

@@ -8,26 +8,43 @@ Three kernels go from fast to general. Each does the segments flagged `pending` 
 accurately, clears their flags, and says whether any are left.
 """
 
+from typing import Any, NamedTuple
+
 import numpy as np
 
 from fastslope._compile.entry import on_values
 from fastslope._compile.jit import inlined, jitable
 from fastslope._stats.cpu import tree
-from fastslope._stats.cpu.summarise import HUGE, LARGEST, NOTHING, TINY, with_point, write_trend
-from fastslope._stats.line import (
-    Line,
-    Sums,
-    centroid,
-    estimates,
-    from_sums,
-    probabilities,
+from fastslope._stats.cpu.summarise import (
+    HUGE,
+    LARGEST,
+    NOTHING,
+    TINY,
+    position,
+    trend_fields,
+    with_point,
 )
+from fastslope._stats.line import Sums, centroid, estimates, from_sums, probabilities
 from fastslope.ops import fma, isfinite
 
 unsigned = np.uintp  # an index of this type needs no test for wrapping around
 # Windows' sums are gathered in rows of this length, so that divisions and roots run in vectors.
 STAGE = 128
 STAGE_SIZE = 17 * STAGE
+
+
+class Results(NamedTuple):
+    """Tables with a column for each value of all the series. `counts` may be empty."""
+
+    counts: np.ndarray
+    fields: np.ndarray
+    field: int  # which of the `trend_fields` comes first
+    row: int  # which series the tile starts with
+
+
+@jitable
+def segment_count(size: int, window: int) -> int:
+    return max(-(-(size - window + 1) // segment_length(window)), 0)
 
 
 @jitable
@@ -43,35 +60,59 @@ def _segment(values: np.ndarray, window: int, segment: int) -> tuple[int, int]:
     return start, min(segment_length(window), len(values) - window + 1 - start)
 
 
-@on_values(nogil=True)
-def finite_slopes(
+@jitable
+def _finite_lines(
     tile: np.ndarray,
     window: int,
     first: int,
     last: int,
     pending: np.ndarray,
-    out: np.ndarray,
+    slopes: np.ndarray,
+    intercepts: Any,
     scratch: np.ndarray,
 ) -> bool:
-    """Slopes alone, where every value is finite."""
+    """Slopes, and intercepts unless they are None, where the values are finite and even."""
     unfinished = False
-    per_spread = 12.0 / (window * (float(window) * window - 1.0))
     for row in range(len(tile)):
-        values = tile[row]
         for segment in range(first, last):
-            start, windows = _segment(values, window, segment)
-            run = values[start : start + window + windows - 1]
-            slopes = out[row][start + window - 1 :]
-            pending[row, segment] = not _slopes(run, window, per_spread, slopes, scratch)
-            unfinished |= pending[row, segment]
+            if intercepts is None:
+                done = _lines(tile[row], window, segment, slopes[row], None, scratch)
+            else:
+                done = _lines(tile[row], window, segment, slopes[row], intercepts[row], scratch)
+            pending[row, segment] = not done
+            unfinished |= not done
     return unfinished
 
 
+finite_slopes = on_values(nogil=True, variant="slopes")(_finite_lines)
+finite_lines = on_values(nogil=True)(_finite_lines)
+
+
+@on_values()
+def short_slopes(values: np.ndarray, window: int, out: np.ndarray, scratch: np.ndarray) -> bool:
+    """All of `out` for one series, unless it needs a more general kernel. This holds the GIL."""
+    for i in range(min(window - 1, len(out))):
+        out[i] = np.nan
+    for segment in range(segment_count(len(values), window)):
+        if not _lines(values, window, segment, out, None, scratch):
+            return False
+    return True
+
+
 @inlined
-def _slopes(
-    run: np.ndarray, window: int, per_spread: float, out: np.ndarray, rights: np.ndarray
+def _lines(
+    values: np.ndarray,
+    window: int,
+    segment: int,
+    slopes: np.ndarray,
+    intercepts: Any,
+    scratch: np.ndarray,
 ) -> bool:
-    core = len(run) - window  # where it starts, and how many values lie on each side of it
+    start, windows = _segment(values, window, segment)
+    core = windows - 1  # where it starts in the run, and how many values lie on each side of it
+    run, out = values[start : start + window + core], slopes[start + window - 1 :]
+    levels = out if intercepts is None else intercepts[start + window - 1 :]
+    rights, totals = scratch[:windows], scratch[windows:]
     y0 = np.float64(run[core])
     slope = (run[window - 1] - y0) / (window - 1 - core)
     # `total` sums the residuals, and `moment` weights them by their distance from the window's
@@ -83,9 +124,10 @@ def _slopes(
         total += r
         moment = fma(dx + (core - half), r, moment)
         dx += 1.0
-    rights[0] = moment
+    rights[0], out[core] = moment, 0.0
     left_total = left_moment = left_dx = 0.0
-    out[core] = 0.0
+    if intercepts is not None:
+        totals[0], levels[core] = total, 0.0
     for j in range(1, core + 1):
         r = fma(-slope, dx, run[unsigned(window - 1 + j)] - y0)
         moment += fma(half, r, -total)
@@ -97,7 +139,13 @@ def _slopes(
         left_moment += fma(-half, r, left_total)
         out[unsigned(core - j)] = left_moment
         left_total += r
+        if intercepts is not None:
+            totals[unsigned(j)], levels[unsigned(core - j)] = total, left_total
+    per_spread, per_value = 12.0 / (window * (float(window) * window - 1.0)), 1.0 / window
     for j in range(core + 1):
+        if intercepts is not None:
+            level = (levels[j] + totals[j]) * per_value - (out[j] + rights[j]) * per_spread * half
+            levels[j] = fma(slope, float(np.int32(j - core)), y0) + level
         out[j] = fma(out[j] + rights[j], per_spread, slope)
     return abs(moment) + abs(left_moment) < LARGEST / 4
 
@@ -109,9 +157,8 @@ def ordinary_fits(
     first: int,
     last: int,
     pending: np.ndarray,
-    at: int,
-    counts: np.ndarray,
-    fields: np.ndarray,
+    x: np.ndarray,
+    out: Results,
     lefts: np.ndarray,
     stage: np.ndarray,
 ) -> bool:
@@ -122,41 +169,51 @@ def ordinary_fits(
         column = staged = 0  # the staged windows come just before this column of the tables
         for segment in range(first, last):
             start, windows = _segment(values, window, segment)
-            run = values[start : start + window + windows - 1]
-            anchor, y0, slope = _chord(run, window) if pending[row, segment] else (-1, 0.0, 0.0)
+            span = slice(start, start + window + windows - 1)
+            run, xs = values[span], x[(out.row + row) % len(x)][span]
+            anchor, slope = _chord(run, xs, window) if pending[row, segment] else (-1, 0.0)
             if anchor < 0:
                 unfinished |= pending[row, segment]
-                _finish(stage, staged, window, column, counts, fields)
+                _finish(stage, staged, window, column, out)
                 staged = 0
                 continue
             pending[row, segment] = False
-            column = at + row * len(values) + start + window - 1
-            sums = NOTHING
+            column = (out.row + row) * len(values) + start + window - 1
+            x0, y0, sums = position(anchor, 0.0, xs), np.float64(run[anchor]), NOTHING
             for i in range(windows - 1, -1, -1):
                 for field in range(len(sums)):
                     lefts[unsigned(i), field] = sums[field]
                 if i:
-                    sums = with_point(sums, float(i - 1 - anchor), run[unsigned(i - 1)], y0, slope)
+                    sums = _with(sums, run, xs, i - 1, x0, y0, slope)
             sums = NOTHING
             for i in range(windows - 1, len(run)):
-                sums = with_point(sums, float(i - anchor), run[unsigned(i)], y0, slope)
+                sums = _with(sums, run, xs, i, x0, y0, slope)
                 j = i - window + 1
                 if j >= 0:
                     slot = stage[unsigned(staged) :]
                     for field in range(len(sums)):
                         slot[field * STAGE] = sums[field] + lefts[unsigned(j), field]
-                    slot[6 * STAGE], slot[7 * STAGE], slot[8 * STAGE] = anchor - j, y0, slope
+                    slot[6 * STAGE] = x0 if len(xs) else anchor - j
+                    slot[7 * STAGE], slot[8 * STAGE] = y0, slope
                     column, staged = column + 1, staged + 1
                     if staged == STAGE:
-                        _finish(stage, staged, window, column, counts, fields)
+                        _finish(stage, staged, window, column, out)
                         staged = 0
-        _finish(stage, staged, window, column, counts, fields)
+        _finish(stage, staged, window, column, out)
     return unfinished
 
 
 @inlined
-def _chord(run: np.ndarray, window: int) -> tuple[int, float, float]:
-    """A position in the core, its value and the slope from it; position -1 if they will not do."""
+def _with(
+    sums: Sums, run: np.ndarray, xs: np.ndarray, i: int, x0: float, y0: float, slope: float
+) -> Sums:
+    y = run[unsigned(i)]
+    return with_point(sums, position(i, 0.0, xs) - x0, y, y0, slope) if isfinite(y) else sums
+
+
+@inlined
+def _chord(run: np.ndarray, xs: np.ndarray, window: int) -> tuple[int, float]:
+    """An index in the core and the slope from there; index -1 if they will not do."""
     core = len(run) - window
     left, right = core, window - 1
     while left < right and not isfinite(run[left]):
@@ -167,16 +224,17 @@ def _chord(run: np.ndarray, window: int) -> tuple[int, float, float]:
     for i in range(len(run)):
         size = abs(run[i])
         extreme |= ((size > 0) & (size < TINY)) | ((size > HUGE) & (size <= LARGEST))
+    x0 = position(left, 0.0, xs)
+    width = position(right, 0.0, xs) - x0
+    for i in range(len(xs)):  # the chord would stray far from a value that lies far beyond it
+        extreme |= abs(xs[i] - x0) >= 100 * abs(width)
     if extreme or 2 * (right - left) < window - 1 - core:
-        return -1, 0.0, 0.0
-    y0 = np.float64(run[left])
-    return left, y0, (run[right] - y0) / (right - left)
+        return -1, 0.0
+    return left, (run[right] - np.float64(run[left])) / width
 
 
 @jitable
-def _finish(
-    stage: np.ndarray, staged: int, window: int, end: int, counts: np.ndarray, fields: np.ndarray
-) -> None:
+def _finish(stage: np.ndarray, staged: int, window: int, end: int, out: Results) -> None:
     """Rows 0 to 5 of `stage` hold sums, 6 to 8 their reference lines, and the rest get results."""
     size = STAGE
     for i in range(min(staged, size)):
@@ -187,29 +245,18 @@ def _finish(
         stage[i + 9 * size], stage[i + 10 * size] = slope, intercept
         stage[i + 11 * size], stage[i + 12 * size] = sigma, stderr
         stage[i + 15 * size], stage[i + 16 * size] = centroid(line, 0.0)
-    if len(fields) > 1:
+    if out.counts.size:
         for i in range(min(staged, size)):
             below, above = probabilities(stage[i + 9 * size], stage[i + 12 * size])
             stage[i + 13 * size], stage[i + 14 * size] = below, above
-        used, nonfinite = counts[0][end - staged :], counts[1][end - staged :]
+        used, nonfinite = out.counts[0][end - staged :], out.counts[1][end - staged :]
         for i in range(staged):
             used[i] = np.int32(stage[i])
             nonfinite[i] = window - np.int32(stage[i])
-    for field in range(len(fields)):
-        source, target = stage[(9 + field) * size :], fields[field][end - staged :]
+    for row in range(len(out.fields)):
+        source, target = stage[(9 + out.field + row) * size :], out.fields[row][end - staged :]
         for i in range(staged):
             target[i] = source[i]
-
-
-@jitable
-def _write(
-    counts: np.ndarray, fields: np.ndarray, at: int, line: Line, nonfinite: int, origin: float
-) -> None:
-    """A table of one row takes the slopes alone."""
-    if len(fields) == 1:
-        fields[0, at] = estimates(line, origin)[0]
-    else:
-        write_trend(counts, fields, at, line, nonfinite, origin)
 
 
 @on_values(nogil=True)
@@ -219,16 +266,16 @@ def any_fits(
     first: int,
     last: int,
     pending: np.ndarray,
-    at: int,
-    counts: np.ndarray,
-    fields: np.ndarray,
+    x: np.ndarray,
+    out: Results,
     cutoffs: np.ndarray,
-    ring: np.ndarray,
+    rings: np.ndarray,
     nodes: np.ndarray,
 ) -> None:
     """By the streaming tree. Each window keeps its values up to its cut-off, if those are given."""
+    ring, x_ring = rings[0], rings[1][: x.shape[1]]
     for row in range(len(tile)):
-        values = tile[row]
+        values, xs = tile[row], x[(out.row + row) % len(x)]
         count = 0
         tree.forget(nodes)
         for segment in range(first, last):
@@ -238,8 +285,14 @@ def any_fits(
             for end in range(start + window, start + window + windows):
                 for i in range(max(count, end - window), end):
                     ring[i % window] = values[i]
+                    if len(xs):
+                        x_ring[i % window] = xs[i]
                 count = end
-                column = at + row * len(values) + end - 1
+                column = (out.row + row) * len(values) + end - 1
                 cutoff = cutoffs[column] if len(cutoffs) else LARGEST
-                line, finite = tree.summary(nodes, ring, ring[:0], end - window, end, cutoff)
-                _write(counts, fields, column, line, window - finite, float(end - window))
+                line, finite = tree.summary(nodes, ring, x_ring, end - window, end, cutoff)
+                fields = trend_fields(line, 0.0 if len(xs) else float(end - window))
+                for field in range(len(out.fields)):
+                    out.fields[field, column] = fields[out.field + field]
+                if out.counts.size:
+                    out.counts[0, column], out.counts[1, column] = line.n, window - finite

@@ -14,19 +14,21 @@ from fastslope.ops import isfinite, where
 SAMPLE = 16
 
 
-def select_rows(tile: np.ndarray, size: int, quantile: float) -> np.ndarray:
-    """The quantile of the finite among each row's first `size` values; NaN if there are none."""
+def select_rows(tile: np.ndarray, quantile: float) -> np.ndarray:
+    """The quantile of the finite values in each row; NaN if there are none."""
     out = np.empty(len(tile))
-    _select_rows(tile, size, quantile, np.empty(SAMPLE + size), out)
+    _select_rows(tile, quantile, np.empty(SAMPLE + tile.shape[1]), out)
     return out
 
 
+def select_one(values: np.ndarray, quantile: float) -> float:
+    return _select_one.builds[values.dtype](values, quantile, np.empty(SAMPLE + len(values)))
+
+
 @on_values(nogil=True)
-def _select_rows(
-    tile: np.ndarray, size: int, quantile: float, scratch: np.ndarray, out: np.ndarray
-) -> None:
+def _select_rows(tile: np.ndarray, quantile: float, scratch: np.ndarray, out: np.ndarray) -> None:
     for row in range(len(tile)):
-        out[row] = select(tile[row][:size], quantile, scratch)
+        out[row] = select(tile[row], quantile, scratch)
 
 
 @jitable
@@ -40,6 +42,9 @@ def select(values: np.ndarray, quantile: float, scratch: np.ndarray) -> float:
     while size > 0:
         pivot, size, rank = _narrow(rest[:size], size, rank, sample, rest)
     return pivot
+
+
+_select_one = on_values(nogil=True)(select)
 
 
 @jitable

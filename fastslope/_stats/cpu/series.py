@@ -8,22 +8,35 @@ import numpy as np
 from fastslope._compile.entry import on_values
 from fastslope._core.devices import Device
 from fastslope._stats.correlation import student_probabilities
-from fastslope._stats.cpu import correlation, rolling, sorted_windows, suffix, tree
-from fastslope._stats.cpu.select import select_rows
+from fastslope._stats.cpu import correlation, suffix
+from fastslope._stats.cpu.select import select_one, select_rows
 from fastslope._stats.cpu.summarise import (
     LARGEST,
     Tables,
     count_finite,
     summarise,
+    trend_fields,
     trend_tables,
     write_trend,
 )
-from fastslope._stats.cpu.tiles import contiguous, for_tiles, scratch
-from fastslope._stats.line import Sums, probabilities
+from fastslope._stats.cpu.tiles import contiguous, for_tiles, position_rows
+from fastslope._stats.cpu.windows import rolling_fit, rolling_quantile, rolling_slope, slopes_of_one
+from fastslope._stats.line import probabilities
+
+__all__ = [
+    "count_one",
+    "count_stalled",
+    "fit",
+    "fit_one",
+    "probability_negative",
+    "rolling_fit",
+    "rolling_quantile",
+    "rolling_slope",
+    "slopes_of_one",
+    "student_negative",
+]
 
 _NONE = np.empty(0)
-_EVEN = np.empty((1, 0))  # no positions
-_NO_COUNTS = np.empty((2, 0), np.int64)
 
 
 class _PerThread(threading.local):
@@ -39,10 +52,10 @@ def fit(
 ) -> Tables:
     """`x` is float64, and has one row for all the series or one for each."""
     counts, fields = trend_tables(len(series), correlated)
-    positions = _EVEN if x is None else np.require(x, requirements=["C", "A", "W"])
+    positions = position_rows(x)
 
     def task(tile: np.ndarray, row: int, first: int, last: int) -> None:
-        cutoffs = select_rows(tile, tile.shape[1], quantile) if quantile < 1 else _NONE
+        cutoffs = select_rows(tile, quantile) if quantile < 1 else _NONE
         _fit(tile, positions, cutoffs, row, counts, fields)
         if correlated:
             _revise(tile, positions, cutoffs, row, counts, fields)
@@ -58,7 +71,7 @@ def count_stalled(
     out = np.empty(len(series), np.int64)
 
     def task(tile: np.ndarray, row: int, first: int, last: int) -> None:
-        cutoffs = _NONE if quantile is None else select_rows(tile, tile.shape[1], quantile)
+        cutoffs = _NONE if quantile is None else select_rows(tile, quantile)
         _count(tile, score, sign, cutoffs, row, out, _PER_THREAD.scratch)
 
     for_tiles(series, task, 0.5)
@@ -68,42 +81,17 @@ def count_stalled(
 def count_one(values: np.ndarray, score: float, sign: float, quantile: float | None) -> int:
     """`count_stalled` of one series, which for a few thousand values is mostly overhead."""
     values, trimmed = contiguous(values), quantile is not None
-    cutoff = (
-        LARGEST if quantile is None else select_rows(values[None], len(values), quantile).item()
-    )
+    cutoff = LARGEST if quantile is None else select_one(values, quantile)
     return _count_one.builds[values.dtype](
         values, score, sign, cutoff, trimmed, _PER_THREAD.scratch
     )
 
 
-def rolling_quantile(device: Device, series: np.ndarray, window: int, q: float) -> np.ndarray:
-    out = np.empty(series.shape)
-    out[:, : window - 1] = np.nan
-    size = series.shape[1]
-
-    def task(tile: np.ndarray, row: int, first: int, last: int) -> None:
-        sorted_windows.quantiles(tile, window, q, first, last, out[row:])
-
-    if series.size and size >= window:
-        chunks = -(-(size - window + 1) // sorted_windows.windows_per_chunk(size, window))
-        for_tiles(series, task, 15, chunks)
-    return out
-
-
-def rolling_slope(device: Device, series: np.ndarray, window: int) -> np.ndarray:
-    out = np.empty(series.shape)
-    out[:, : window - 1] = np.nan
-    _roll(series, window, _NO_COUNTS, out.reshape(1, -1), _NONE)
-    return out
-
-
-def rolling_fit(device: Device, series: np.ndarray, window: int, quantile: float) -> Tables:
-    counts, fields = trend_tables(series.size)
-    counts.reshape(2, *series.shape)[..., : window - 1] = 0
-    fields.reshape(8, *series.shape)[..., : window - 1] = np.nan
-    cutoffs = rolling_quantile(device, series, window, quantile) if quantile < 1 else _NONE
-    _roll(series, window, counts, fields, cutoffs.reshape(-1))
-    return counts, fields
+def fit_one(values: np.ndarray, quantile: float) -> tuple[Any, ...]:
+    """Likewise `fit`, as the values of a `Trend`."""
+    values = contiguous(values)
+    cutoff = select_one(values, quantile) if quantile < 1 else LARGEST
+    return _fit_one.builds[values.dtype](values, cutoff)
 
 
 def probability_negative(device: Device, slope: np.ndarray, stderr: np.ndarray) -> np.ndarray:
@@ -120,31 +108,6 @@ def student_negative(
     return out.reshape(slope.shape)
 
 
-def _roll(
-    series: np.ndarray, window: int, counts: np.ndarray, fields: np.ndarray, cutoffs: np.ndarray
-) -> None:
-    size, length = series.shape[1], rolling.segment_length(window)
-    segments = -(-(size - window + 1) // length)
-    slopes_only, trimmed = len(fields) == 1, len(cutoffs) > 0
-
-    def task(tile: np.ndarray, row: int, first: int, last: int) -> None:
-        pending = np.ones((len(tile), segments), np.bool_)
-        work = (tile, window, first, last, pending)
-        if slopes_only:
-            slopes = fields.reshape(series.shape)[row:]
-            if not rolling.finite_slopes(*work, slopes, scratch(length)):
-                return
-        if not trimmed:
-            lefts, stage = scratch(length, len(Sums._fields)), scratch(rolling.STAGE_SIZE)
-            if not rolling.ordinary_fits(*work, row * size, counts, fields, lefts, stage):
-                return
-        ring, nodes = np.empty(window), tree.allocate(1, window)[0]
-        rolling.any_fits(*work, row * size, counts, fields, cutoffs, ring, nodes)
-
-    if segments > 0:
-        for_tiles(series, task, 2 if slopes_only else 300 if trimmed else 20, segments)
-
-
 @on_values(nogil=True)
 def _fit(
     tile: np.ndarray,
@@ -159,6 +122,13 @@ def _fit(
         line = summarise(values, 0.0, ceiling, x[(at + row) % len(x)])
         finite = count_finite(values) if len(cutoffs) else int(line.n)
         write_trend(counts, fields, at + row, line, len(values) - finite, 0.0)
+
+
+@on_values(nogil=True)
+def _fit_one(values: np.ndarray, ceiling: float) -> tuple[Any, ...]:
+    line = summarise(values, 0.0, ceiling, values[:0])
+    finite = int(line.n) if ceiling == LARGEST else count_finite(values)
+    return (int(line.n), len(values) - finite, *trend_fields(line, 0.0))
 
 
 @on_values(nogil=True)

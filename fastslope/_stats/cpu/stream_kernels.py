@@ -81,7 +81,7 @@ def _fold(handle: float) -> bool:
     for row in range(store.series):
         line = edges.total_line(store, row, store.count)
         write_line(folded_of(store, row), 0, line)
-        edges.forget(store, row)
+        edges.start_over(store, row, LARGEST)
     store.folded, store.limit = store.count, store.count + store.capacity
     return False
 
@@ -100,12 +100,12 @@ def clear(store: Any) -> None:
         if store.lines:
             write_line(folded_of(store, row), 0, EMPTY)
             store.limit = store.capacity
-        if store.edges:
-            edges.forget(store, row)
-        if store.cores:
-            tree.forget(tree.nodes_at(store.cores, row, store.leaves))
         if store.trimmed:
             tree.forget(tree.nodes_at(store.trimmed, row, store.leaves))
+    for row in range(store.edge_rows):
+        edges.start_over(store, row, LARGEST)
+        if store.cores:
+            tree.forget(tree.nodes_at(store.cores, row, store.leaves))
     for index in range(store.series * heaps.SIZES if store.sizes else 0):
         pointer(store.sizes, np.int64)[index] = 0
 
@@ -142,14 +142,6 @@ def cutoff(store: Any, row: int) -> float:
     return heaps.cutoff(order)
 
 
-@inlined
-def trimmed_line(store: Any, row: int, ceiling: float) -> tuple[Line, int]:
-    """And how many values in the window are finite."""
-    nodes, first = tree.nodes_at(store.trimmed, row, store.leaves), store.count - store.capacity
-    ring, xs = ring_of(store, row), positions_of(store)
-    return tree.summary(nodes, ring, xs, max(first, 0), store.count, ceiling)
-
-
 def _quantiles(handle: float) -> float:
     """Writes each series' to `results`, and returns the last."""
     store, found = record(int(handle), STORE), 0.0
@@ -164,16 +156,17 @@ def trend_reader(trimmed: bool, correlated: bool) -> Entry:
 
     def read(handle: float, field: int) -> float:
         store = record(int(handle), STORE)
-        series, count = store.series, store.count
+        series, count, xs = store.series, store.count, positions_of(store)
         size = count if store.lines else min(count, store.capacity)
         counts = row_at(store.results, 0, (2, series), np.int64)
         fields = row_at(store.results + 16 * series, 0, (9, series), np.float64)
         for row in range(series):
             if trimmed:
                 ceiling = cutoff(store, row)
-                line, finite = trimmed_line(store, row, ceiling)
+                nodes, ring = tree.nodes_at(store.trimmed, row, store.leaves), ring_of(store, row)
+                line, finite = tree.summary(nodes, ring, xs, count - size, count, ceiling)
             else:
-                ceiling, line = LARGEST, edges.plain_line(store, row)
+                ceiling, line = LARGEST, edges.line_of(store, row)
                 finite = int(line.n)
             if field != trend.ALL_FIELDS and not correlated:
                 return _field_of(line, field)
@@ -181,8 +174,7 @@ def trend_reader(trimmed: bool, correlated: bool) -> Entry:
             write_trend(counts, fields, row, line, size - finite, origin)
             if correlated:
                 ring, oldest = ring_of(store, row)[:size], (count - size) % store.capacity
-                xs, fit = positions_of(store), fields[:, row]
-                correlation.revise(ring, xs, oldest, ceiling, int(line.n), fit)
+                correlation.revise(ring, xs, oldest, ceiling, int(line.n), fields[:, row])
         return fields[max(field - trend.SLOPE, 0), 0]
 
     return Entry(read, _REAL(_REAL, types.int64), f"{trimmed}{correlated}")

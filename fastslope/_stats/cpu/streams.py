@@ -14,6 +14,7 @@ from fastslope._stats.cpu import edges, heaps, select, tree
 from fastslope._stats.cpu import stream_kernels as kernels
 from fastslope._stats.cpu.record import ARRAYS, STORE
 from fastslope._stats.cpu.summarise import LARGEST, Tables
+from fastslope._stats.positions import LIMIT, ZERO
 from fastslope._stats.store import Design
 from fastslope._stats.trend import ALL_FIELDS
 
@@ -24,7 +25,6 @@ class Store(shared.Store):
     """Each change is one kernel call, or one statement that swaps in a record and its arrays."""
 
     layout = STORE
-    always_plain = False  # whether a ranked store gives the untrimmed fit too
     quick_push = kernels.PUSH
 
     def __init__(self, device: Device, design: Design) -> None:
@@ -34,7 +34,7 @@ class Store(shared.Store):
         self._results = np.empty((10 + design.correlated, design.series))
         reader = kernels.trend_reader(design.ranked, design.correlated)
         self.quick_read = reader if design.fitted else kernels.QUANTILES
-        unpack = struct.Struct(f"2q{len(self._results) - 2}d").unpack_from
+        unpack = struct.Struct(f"2q{len(self._results) - 2}d").unpack
         self.last_trend = functools.partial(unpack, self._results.data)
         self._arrays: dict[str, np.ndarray] = {}
 
@@ -45,6 +45,11 @@ class Store(shared.Store):
                 return
             value = np.array([value])
         self.extend(value[:, None], None if x is None else np.array([x]))
+
+    def push_at(self, value: float, x: float) -> bool:
+        """Whether it could be done with no more ado."""
+        push = kernels.PUSH_AT.call
+        return self.origin == ZERO and abs(float(x)) < LIMIT and not push(self.handle, value, x)
 
     def extend(self, values: np.ndarray, x: np.ndarray | None) -> None:
         xs = _NO_POSITIONS if x is None else np.array(x)
@@ -127,7 +132,9 @@ class Store(shared.Store):
             "series": design.series,
             "stride": edges.stride_for(design.window),
             "leaves": tree.leaves_for(capacity),
-            "edge_size": arrays["edges"].shape[1] if "edges" in arrays else 0,
+            **dict(
+                zip(("edge_rows", "edge_size"), np.shape(arrays.get("edges", ())), strict=False)
+            ),
             "altered": origin is not None or capacity > least,
             "quantile": design.quantile,
             "origin": origin.at if origin else 0,
@@ -147,7 +154,7 @@ class Store(shared.Store):
         if design.ranked and design.fitted:
             arrays["trimmed"] = tree.allocate(series, capacity)
             arrays["trimmed"][:, 0, tree.CEILING] = state["ceilings"]
-        if self.always_plain or not design.ranked:
+        if not design.ranked:
             arrays["edges"] = edges.allocate(series, design.window)
             if design.totals:
                 arrays["lines"] = state["lines"].copy()

@@ -97,8 +97,6 @@ def _summarise_block(values: np.ndarray, first_x: float, ceiling: float, xs: np.
 
 @inlined
 def with_point(sums: Sums, dx: float, y: float, y0: float, slope: float) -> Sums:
-    if not isfinite(y):
-        return sums
     r = residual(dx, np.float64(y), y0, slope)
     n, sx, sxx, sr, sxr, srr = sums
     return Sums(n + 1, sx + dx, sxx + dx * dx, sr + r, sxr + dx * r, srr + r * r)
@@ -126,16 +124,22 @@ def write_line(row: np.ndarray, at: int, line: Line | Sums) -> None:
         row[at + field] = line[field]
 
 
+@inlined
+def trend_fields(line: Line, origin: float) -> tuple[float, ...]:
+    slope, intercept, sigma, stderr = estimates(line, origin)
+    below, above = probabilities(slope, stderr)
+    centre, level = centroid(line, origin)
+    return slope, intercept, sigma, stderr, below, above, centre, level
+
+
 @jitable
 def write_trend(
     counts: np.ndarray, fields: np.ndarray, at: int, line: Line, nonfinite: int, origin: float
 ) -> None:
     """Fills column `at` of the two tables that a `Trend` is made from."""
-    slope, intercept, sigma, stderr = estimates(line, origin)
     counts[0, at], counts[1, at] = line.n, nonfinite
-    fields[0, at], fields[1, at], fields[2, at], fields[3, at] = slope, intercept, sigma, stderr
-    fields[4, at], fields[5, at] = probabilities(slope, stderr)
-    fields[6, at], fields[7, at] = centroid(line, origin)
+    for field, value in enumerate(trend_fields(line, origin)):
+        fields[field, at] = value
 
 
 def trend_tables(size: int, correlated: bool = False) -> Tables:

@@ -1,9 +1,10 @@
 """Spreads whole-series work over threads, as contiguous tiles of series."""
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent import futures
 
 import numba
 import numpy as np
@@ -13,14 +14,15 @@ from fastslope._compile.entry import on_values
 # About ten times what it costs to hand work to another thread.
 NANOSECONDS_PER_THREAD = 200_000
 TILE_VALUES = 2**16
+_EVEN = np.empty((1, 0))
 
 # Takes a C-contiguous tile, its first row's number, and the range of its chunks to do.
 Task = Callable[[np.ndarray, int, int, int], None]
 
 
 @functools.cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(numba.config.NUMBA_NUM_THREADS, "fastslope")
+def _pool() -> futures.Executor:
+    return futures.ThreadPoolExecutor(numba.config.NUMBA_NUM_THREADS, "fastslope")
 
 
 if hasattr(os, "register_at_fork"):  # a child inherits the pool but not its threads
@@ -30,6 +32,11 @@ if hasattr(os, "register_at_fork"):  # a child inherits the pool but not its thr
 def contiguous(series: np.ndarray) -> np.ndarray:
     flags = series.flags
     return series if flags.c_contiguous and flags.aligned else series.copy()
+
+
+def position_rows(x: np.ndarray | None) -> np.ndarray:
+    """As kernels take them: a row for all the series or for each, which is empty without any."""
+    return _EVEN if x is None else np.require(x, requirements=["C", "A", "W"])
 
 
 def scratch(*shape: int) -> np.ndarray:
@@ -81,7 +88,11 @@ def _gather(series: np.ndarray, tile: np.ndarray) -> None:
 def _split(work: Callable[[int, int], None], count: int, threads: int) -> None:
     threads = min(threads, count)
     edges = [count * part // threads for part in range(threads + 1)]
-    others = [_pool().submit(work, *edges[part : part + 2]) for part in range(1, threads)]
-    work(*edges[:2])
+    others = []
+    with contextlib.suppress(RuntimeError):  # Python is shutting down, and starts no more work
+        for _ in range(1, threads):
+            others.append(_pool().submit(work, *edges[-2:]))
+            edges.pop()
+    work(0, edges[-1])
     for other in others:
         other.result()
