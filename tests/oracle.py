@@ -29,7 +29,7 @@ def centred(n, sx, sxx, sy, sxy, syy):
 
 
 def from_sums(n, *sums, nonfinite=0):
-    if n < 2:
+    if n < 2 or n * sums[1] == sums[0] ** 2:  # no spread of x
         return fs.Trend(n, nonfinite, math.nan, math.nan, math.nan, math.nan, 0.5, 0.5)
     slope, intercept, spread, squares = centred(n, *sums)
     sigma = stderr = math.nan
@@ -129,7 +129,7 @@ def assert_trend(trend, exact, reach=0):
     assert (trend.n, trend.nonfinite) == (exact.n, exact.nonfinite), (trend, exact)
     assert np.array_equal(np.isnan(astuple(trend)), np.isnan(astuple(exact))), (trend, exact)
     assert_slope(trend.slope, exact)
-    if exact.n < 3:
+    if math.isnan(exact.stderr):
         assert trend.p_decreasing == trend.p_increasing == 0.5
         return
     floor = 1e-20 * abs(exact.slope) * exact.n**1.5 + 1e-318  # below this, a line is perfect

@@ -79,7 +79,7 @@ def test_follows_the_rule_where_spikes_leave_it_to_the_trimmed_fit(
     assert found == expected_steps(losses, **options) != []
 
 
-@given(st.lists(st.floats(-1, 1), min_size=8, max_size=9), st.floats(0, 9), st.integers(0, 2))
+@given(st.lists(st.floats(-1, 1), min_size=11, max_size=12), st.floats(0, 9), st.integers(0, 2))
 def test_no_fit_to_fewer_points_is_worse_than_the_bound(noise, fall, gone):
     points = [line.point(x, y - fall * x) for x, y in enumerate(noise)]
     whole, fewest = functools.reduce(line.merge, points), len(points) - gone
