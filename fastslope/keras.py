@@ -49,6 +49,9 @@ class _Fit(Training):
         self.sums = np.zeros((len(self.means), 2))
         self.losses: list[float] = []  # of the batches that are being accumulated
         self.calls = 0  # of on_train_batch_end
+        optimizer = getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
+        batches = optimizer.gradient_accumulation_steps or 1
+        self.calls_per_update = max(batches // self.model.steps_per_execution, 1)
         backups = (
             Path(other.backup_dir, f"{type(callback).__name__}.state")
             for other in _listed_callbacks()
@@ -191,7 +194,7 @@ class _Hooks(Callback, keras.callbacks.Callback):
         return not os.path.exists(file) or self._may_save(alone=True)
 
     def _guard_checkpoints(self) -> None:
-        """A callback cannot reach the others, so it is the model that declines to overwrite."""
+        """No hook can skip a checkpoint, so it is the model that declines to overwrite."""
         model = self.model
 
         def guarded(name: str, filepath: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -214,9 +217,9 @@ class PlateauCallback(_Hooks, Scheduling):
     """Lowers the rate on a plateau, and finally stops the fit.
 
     It takes each batch's own loss, not the epoch's running mean that Keras logs, or else the
-    metric named `monitor` after each epoch. The state is written to `state_file` after each epoch
-    and read back when a restored model resumes. The other options are those of
-    `fastslope.PlateauScheduler`.
+    metric named `monitor` after each epoch. The state is written after each epoch, to `state_file`
+    or else to `BackupAndRestore`'s folder, and read back when a restored model resumes. The other
+    options are those of `fastslope.PlateauScheduler`.
     """
 
     __slots__ = ("_file", "_iterations")
@@ -279,8 +282,9 @@ class AutopilotCallback(_Hooks, Piloting):
     """Finds a rate, anneals it to the fit's last step, and rolls back a run that diverges.
 
     `monitor` is "loss", for each batch's own, "validation", for "val_loss", or another metric of
-    an epoch. The state is written to `state_file` after each epoch, and read back by a fit that
-    begins at the next one. The other options are those of `fastslope.Autopilot`.
+    an epoch. The state is written after each epoch, to `state_file` or else to
+    `BackupAndRestore`'s folder, and read back by a fit that begins at the next epoch. The other
+    options are those of `fastslope.Autopilot`.
     """
 
     __slots__ = ("_epochs", "_file")
@@ -316,19 +320,13 @@ class AutopilotCallback(_Hooks, Piloting):
         if epoch != self._epochs:
             self._step = 0
         calls = math.ceil((self.params["steps"] or 0) / self.model.steps_per_execution)
-        fit.calls, every = epoch * calls, self._calls_per_step()
-        total = self.params["epochs"] * calls // every
-        self._begin(fit, fit.calls // every if calls else epoch, total or None)
-
-    def _calls_per_step(self) -> int:
-        optimizer = self.model.optimizer
-        batches = getattr(optimizer, "inner_optimizer", optimizer).gradient_accumulation_steps
-        return max((batches or 1) // self.model.steps_per_execution, 1)
+        fit.calls, total = epoch * calls, self.params["epochs"] * calls // fit.calls_per_update
+        self._begin(fit, fit.calls // fit.calls_per_update if calls else epoch, total or None)
 
     def _take_batch(self, fit: _Fit, loss: float) -> None:
         fit.losses.append(loss)
         fit.calls += 1
-        if fit.calls % self._calls_per_step() == 0:
+        if fit.calls % fit.calls_per_update == 0:
             self._take(sum(fit.losses) / len(fit.losses))
             fit.losses = []
 

@@ -42,7 +42,7 @@ class _Run(TorchTraining):
 
     def check_restorable(self) -> None:
         trainer = self.trainer
-        if trainer.is_deepspeed_enabled or (trainer.is_fsdp_enabled and not self.is_sharded):
+        if trainer.is_deepspeed_enabled or (trainer.is_fsdp_enabled and not self.shard):
             raise ValueError(
                 "AutopilotCallback cannot steer DeepSpeed or FSDP 1, which keep the weights and "
                 "moments where a rollback cannot reach them. Use DDP, FSDP 2 or PlateauCallback"
@@ -170,7 +170,7 @@ class AutopilotCallback(_Hooks, Piloting):
         run = self._training
         args, step = run.trainer.args, run.trainer.state.global_step
         is_checkpoint = output_dir and Path(output_dir).name == f"{PREFIX_CHECKPOINT_DIR}-{step}"
-        if is_checkpoint and not args.save_only_model and (args.should_save or run.is_sharded):
+        if is_checkpoint and not args.save_only_model and (args.should_save or run.shard):
             Path(output_dir).mkdir(parents=True, exist_ok=True)
             save(_state_file(run, output_dir), autopilot=self)
 
@@ -180,8 +180,7 @@ def _training_call() -> dict[str, Any]:
 
 
 def _state_file(run: _Run, checkpoint: Any) -> Path:
-    rank = f"_{run.trainer.args.process_index}" if run.is_sharded else ""
-    return Path(checkpoint, f"autopilot{rank}.state")
+    return Path(checkpoint, f"autopilot-{run.shard}.state" if run.shard else "autopilot.state")
 
 
 def _sum(accelerator: Any, value: float) -> float:

@@ -126,8 +126,8 @@ def fully_sharded(make, rank=None):
             pilot.load_state_dict(saved)
         pilot.step(loss)
     if rank is not None:
-        with pytest.raises(ValueError, match="rank"):
-            pilot.load_state_dict({**saved, "rank": 1 - rank})
+        with pytest.raises(ValueError, match=f"{rank}-of-2"):
+            pilot.load_state_dict({**saved, "shard": f"{1 - rank}-of-2"})
     weights = [p if rank is None else p.full_tensor() for p in model.parameters()]
     return [steps_of(pilot.events), torch.cat([w.flatten() for w in weights]).tolist()]
 

@@ -7,6 +7,7 @@ import pytest
 import fastslope as fs
 from tests.lightning_runs import LOSSES, Scripted, fit, lightning, torch
 
+AutopilotCallback = pytest.importorskip("fastslope.lightning").AutopilotCallback
 PlateauCallback = pytest.importorskip("fastslope.lightning").PlateauCallback
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
@@ -51,6 +52,32 @@ def test_monitor():
         fit(Scripted(), [PlateauCallback(monitor="acc")])
     with pytest.raises(ValueError, match="factor"):
         PlateauCallback(factor=2)
+
+
+def test_autopilot_steers_two_optimizers_that_are_stepped_by_hand():
+    class Model(Scripted):
+        def __init__(self):
+            super().__init__()
+            self.other, self.automatic_optimization = torch.nn.Parameter(torch.zeros(())), False
+
+        def training_step(self, batch):
+            loss = (self.weight - 1) ** 2 + (self.other - 2) ** 2
+            self.zero_grad()
+            self.manual_backward(loss * (math.nan if self.global_step == 200 else 1))
+            for optimizer in self.optimizers():
+                optimizer.step()
+            return loss
+
+        def configure_optimizers(self):
+            first, second = torch.optim.SGD([self.weight], 0.1), torch.optim.SGD([self.other], 0.05)
+            return [first, second], [torch.optim.lr_scheduler.ReduceLROnPlateau(second)]
+
+    model, callback = Model(), AutopilotCallback(restarts=0)
+    first, second = fit(model, [callback], max_steps=400).optimizers
+    assert (callback.events[-1].step, callback.done) == (200, True)
+    assert "rollback" in [event.kind for event in callback.events]
+    assert [model.weight.item(), model.other.item()] == pytest.approx([1, 2], abs=0.01)
+    assert first.param_groups[0]["lr"] == pytest.approx(2 * second.param_groups[0]["lr"])
 
 
 def test_the_torch_adapters_in_configure_optimizers():

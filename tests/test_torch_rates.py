@@ -196,3 +196,17 @@ def test_a_run_is_loaded_in_any_order(controller, schedule):
         for index in (0, *order):
             resumed[index].load_state_dict(saved[index])
         assert go_on(*resumed, range(50, 55)) == expected
+
+
+def test_a_scheduler_made_after_the_optimizer_was_loaded_does_not_undo_a_drop():
+    first = sgd()
+    constant = schedules.LambdaLR(first, lambda step: 1.0)
+    plateaus(ft.PlateauScheduler(first, patience=3, schedulers=constant), 2)
+    optimizer = sgd()
+    optimizer.load_state_dict(through_a_file(first.state_dict()))
+    constant = schedules.LambdaLR(optimizer, lambda step: 1.0, last_epoch=5)
+    ft.PlateauScheduler(optimizer, patience=3, schedulers=constant)
+    assert rates(optimizer) == rates(first) == pytest.approx([1e-4, 5e-5])
+    optimizer.step()
+    constant.step()
+    assert rates(optimizer) == rates(first)

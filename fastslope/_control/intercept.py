@@ -31,6 +31,7 @@ def intercept(scheduler: Any, around: Callable[[], AbstractContextManager[Any]])
         return object.__new__, (original,), self.__getstate__()
 
     members: dict[str, Any] = {"__slots__": (), "__reduce_ex__": reduce, "_intercepted": original}
+    members["__module__"] = original.__module__
     for name, method in _step_methods(scheduler).items():
         members[name] = within(method)
     if hasattr(scheduler, "get_last_lr") and hasattr(scheduler, "optimizer"):

@@ -8,9 +8,9 @@ from typing import Any
 from fastslope._control.intercept import intercept, is_scheduler, release
 from fastslope._core.atomic import uninterrupted
 
-# What a group's scheduled rate is multiplied by. It is saved and loaded with that rate, in the
-# optimizer's state, so the order in which a run's parts are loaded cannot matter.
-FACTOR = "fastslope_lr_factor"
+# What a group's scheduled rate is multiplied by, and the last result. They are saved and loaded in
+# the optimizer's state, so the order in which a run's parts are loaded cannot matter.
+FACTOR, RESULT = "fastslope_lr_factor", "fastslope_lr"
 _ROUNDING = 2e-7  # of a rate that is held in float32
 _LEAST_CHANGE = math.log(1.02)  # whose undoing can be told from a schedule's own movement
 
@@ -63,9 +63,8 @@ class Rates:
         """The top of each group's curve, which torch's schedulers note in the group."""
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
-                if "initial_lr" not in group:
-                    default = optimizer.defaults.get("lr") or 0.0
-                    group["initial_lr"] = max(float(group["lr"]), float(default))
+                if "initial_lr" not in group:  # another library's, which may have begun at 0
+                    group["initial_lr"] = float(group["lr"] or optimizer.defaults["lr"])
         return [float(group.get("max_lr", group["initial_lr"])) for group in self.groups]
 
     @property
@@ -99,17 +98,25 @@ class Rates:
                 group["lr"].fill_(rate)  # a compiled or captured step reads this tensor
             else:
                 group["lr"] = rate
+            if FACTOR in group:
+                group[RESULT] = rate
+
+    def recover_cuts(self) -> None:
+        """A scheduler that was made after the optimizer was loaded has set a rate without them."""
+        if self.schedulers:
+            pairs = zip(self.rates, self.groups, strict=True)
+            self.set_groups([min(rate, group.get(RESULT, rate)) for rate, group in pairs])
 
     def expect_warm_up(self) -> None:
         """Until its first step, which may be an epoch away, a curve that starts low is one."""
-        self.warming_up = bool(self.schedulers) and max(self.rates) < max(self.peaks) * (
-            1 - _ROUNDING
-        )
+        low = max(self.rates) < max(self.peaks) * (1 - _ROUNDING)
+        self.warming_up = low and bool(self.schedulers)
 
     def forget_changes(self) -> None:
         """For a new run, whose schedulers start from the top."""
         for group in self.groups:
             group.pop(FACTOR, None)
+            group.pop(RESULT, None)
 
     def override_schedulers(self) -> None:
         """From now on they are stepped to no effect."""
@@ -155,9 +162,9 @@ class Rates:
     @uninterrupted
     def _multiply(self, factors: list[float]) -> list[float]:
         rates = [rate * factor for rate, factor in zip(self._scheduled(), factors, strict=True)]
-        self.set_groups(rates)
         for group, factor in zip(self.groups, factors, strict=True):
             group[FACTOR] = factor
+        self.set_groups(rates)
         return rates
 
     def _scheduled(self) -> list[float]:

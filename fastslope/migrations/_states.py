@@ -27,7 +27,7 @@ def _torch_autopilot(state: Mapping[str, Any]) -> Mapping[str, Any]:
         split(slot) if slot and slot[0]["saved"] else None for slot in state["snapshots"]["slots"]
     ]
     snapshots = {**state["snapshots"], "slots": slots}
-    return {**_autopilot.from_format_1({**state, "snapshots": snapshots}), "rank": None}
+    return {**_autopilot.from_format_1({**state, "snapshots": snapshots}), "shard": None}
 
 
 _CALLBACKS = [f"{name}.PlateauCallback" for name in ("keras", "lightning", "transformers")]

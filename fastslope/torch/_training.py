@@ -11,13 +11,14 @@ import torch
 
 from fastslope._control.autopilot.plain import from_plain, to_plain
 from fastslope._control.callbacks.base import Training
-from fastslope._control.rates import FACTOR
+from fastslope._control.rates import FACTOR, RESULT
 from fastslope._core.atomic import uninterrupted
 from fastslope._core.distributed import AllReduce
 from fastslope._core.state import Commit, State, converted
 from fastslope._core.swaps import true_weights
+from fastslope._fused.tensors import is_sharded, local
 
-_RATES = ("lr", "initial_lr", "max_lr", "min_lr", "swa_lr", FACTOR)  # which a rollback leaves
+_RATES = ("lr", "initial_lr", "max_lr", "min_lr", "swa_lr", FACTOR, RESULT)
 
 
 class TorchTraining(Training):
@@ -63,8 +64,11 @@ class TorchTraining(Training):
         return named | {f".{index}": p for index, p in enumerate(listed) if p not in known}
 
     @property
-    def is_sharded(self) -> bool:
-        return any(map(_is_distributed, self.parameters().values()))
+    def shard(self) -> str | None:
+        """Which part of the parameters this process has, if it has only a part."""
+        if not any(map(is_sharded, self.parameters().values())):
+            return None
+        return f"{torch.distributed.get_rank()}-of-{torch.distributed.get_world_size()}"
 
     def _nonfinite(self) -> set[Any]:
         arrays = {name: p for name, p in self.parameters().items() if p.requires_grad}
@@ -74,7 +78,7 @@ class TorchTraining(Training):
         arrays |= {f"moment {index}": moment for index, moment in enumerate(moments)}
         with torch.no_grad():
             sums = {
-                name: _local(array).sum(dtype=torch.float32 if array.itemsize < 4 else None)
+                name: local(array).sum(dtype=torch.float32 if array.itemsize < 4 else None)
                 for name, array in arrays.items()
                 if isinstance(array, torch.Tensor) and array.is_floating_point()
             }
@@ -95,7 +99,7 @@ class TorchTraining(Training):
     def restore(self, saved: State) -> None:
         for name, parameter in self.parameters().items():
             if name in saved["parameters"]:
-                _local(parameter).copy_(saved["parameters"][name])
+                local(parameter).copy_(saved["parameters"][name])
             parameter.grad = None  # it may be NaN, and may be accumulated into
         for name, buffer in self.module.named_buffers():
             old = saved["buffers"].get(name)
@@ -173,7 +177,7 @@ def _restore_optimizer(optimizer: Any, saved: State) -> None:
     state = _copied({**saved, "param_groups": None}, live)
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
     for index, parameter in enumerate(parameters):
-        if _is_distributed(parameter) and index in state["state"]:
+        if is_sharded(parameter) and index in state["state"]:
             moments = state["state"][index]
             moments |= {name: _placed_like(parameter, item) for name, item in moments.items()}
     optimizer.load_state_dict({**state, "param_groups": groups})
@@ -184,10 +188,10 @@ def _restore_optimizer(optimizer: Any, saved: State) -> None:
 def _copied(source: Any, target: Any) -> Any:
     """A deep copy, which reuses each tensor of `target` that fits."""
     if isinstance(source, torch.Tensor):
-        source = _local(source).detach()
+        source = local(source).detach()
         if not _fits(source, target):
             return source.clone()
-        _local(target).copy_(source)
+        local(target).copy_(source)
         return target
     if type(source) is dict:
         known = target if type(target) is dict else {}
@@ -198,25 +202,14 @@ def _copied(source: Any, target: Any) -> Any:
 def _fits(source: Any, target: Any) -> bool:
     if not isinstance(target, torch.Tensor):
         return False
-    target = _local(target)
-    same = (source.shape, source.dtype, source.layout) == (
-        target.shape,
-        target.dtype,
-        torch.strided,
-    )
-    return same and not target.is_inference() and 0 not in target.stride()
-
-
-def _is_distributed(tensor: Any) -> bool:
-    return hasattr(tensor, "device_mesh")
-
-
-def _local(tensor: Any) -> Any:
-    return tensor.to_local() if _is_distributed(tensor) else tensor
+    target = local(target)
+    if (source.shape, source.dtype) != (target.shape, target.dtype) or target.is_inference():
+        return False
+    return source.layout == target.layout == torch.strided and 0 not in target.stride()
 
 
 def _placed_like(parameter: Any, moment: Any) -> Any:
     """A shard of a moment that the optimizer does not have at present, as a `DTensor`."""
-    if type(moment) is not torch.Tensor or moment.shape != _local(parameter).shape:
+    if type(moment) is not torch.Tensor or moment.shape != local(parameter).shape:
         return moment
     return _copied(moment, torch.empty_like(parameter))

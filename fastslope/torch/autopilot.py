@@ -41,6 +41,7 @@ class Autopilot(pilot.Autopilot):
         all_reduce = default_all_reduce() if all_reduce is None else all_reduce
         self._training = TorchTraining(module, [optimizer], schedulers, scaler, all_reduce)
         self._training.note_masks()
+        self._training.recover_cuts()
         self._training.expect_warm_up()
         super().__init__(self._training, all_reduce=all_reduce, **options)
 
@@ -52,18 +53,16 @@ class Autopilot(pilot.Autopilot):
             self._training.check_held()
         return pilot.Autopilot.step(self, loss)  # super() would cost as much as the step
 
-    def _rank(self) -> int | None:
-        return torch.distributed.get_rank() if self._training.is_sharded else None
-
     def _shapes(self) -> dict[str, list[int]]:
         return {name: list(p.shape) for name, p in self._training.parameters().items()}
 
     def _state(self) -> State:
-        return with_tensors({**super()._state(), "shapes": self._shapes(), "rank": self._rank()})
+        described = {"shapes": self._shapes(), "shard": self._training.shard}
+        return with_tensors({**super()._state(), **described})
 
     def _prepare(self, state: Mapping[str, Any]) -> Commit:
         if state["lr"] is not None:  # or it is a pickle's, whose module may be half built
-            require_same(state, rank=self._rank())
+            require_same(state, shard=self._training.shard)
             saved, ours = state["shapes"], self._shapes()
             for name in (name for name in {**ours, **saved} if saved.get(name) != ours.get(name)):
                 found, wanted = (shapes.get(name, "absent") for shapes in (saved, ours))

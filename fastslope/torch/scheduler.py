@@ -68,6 +68,7 @@ class PlateauScheduler(Stateful, ReduceLROnPlateau):
             all_reduce=default_all_reduce() if all_reduce is None else all_reduce,
             **options,
         )
+        rates.recover_cuts()
         self._core.rates, self._floors = rates, floors
         self.optimizer, self.last_epoch = optimizer, 0
 
