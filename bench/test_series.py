@@ -62,7 +62,7 @@ def test_lists(race, name, size):
     y = series("falling", size).tolist()
     ours, theirs = partial(getattr(fs, name), y), partial(getattr(dlib, name), y)
     assert ours() == pytest.approx(theirs(), abs=1e-6)
-    race(f"{name}, list of {size:,}", ours, {"dlib": theirs}, rounds=5)
+    race(f"{name}, list of {size:,}", ours, {"dlib": theirs}, target=1, rounds=5)
 
 
 @pytest.mark.parametrize("kind", ["float32", "int64", "strided", "torch", "JAX", "pandas", "gaps"])
@@ -124,7 +124,7 @@ def test_rolling_slope(race, shape, window):
 
 @pytest.mark.parametrize("size", [300, 30_000, 10 * MILLION])
 def test_rolling_slope_sizes(race, size):
-    race_slope(race, series("flat", size), 50, f"{size:,} values")
+    race_slope(race, series("flat", size), 50, f"{size:,} values", 1)
 
 
 @pytest.mark.parametrize("window", WINDOWS)
@@ -135,13 +135,28 @@ def test_rolling_fit(race, shape, window):
     query = pl.col("y").least_squares.rolling_ols(
         pl.col("x"), window_size=window, add_intercept=True, mode="coefficients"
     )
-    ours, theirs = partial(fs.rolling_fit, y, window), partial(frame.select, query)
+    theirs = partial(frame.select, query)
+
+    def ours():
+        trends = fs.rolling_fit(y, window)
+        return trends.slope, trends.intercept
+
     slopes = theirs().to_series().struct.field("x").to_numpy()
     # Early on, because the peer drifts.
     early = slice(window, window + 100)
-    np.testing.assert_allclose(ours().slope[early], slopes[early], atol=1e-6)
-    label = f"rolling_fit, {shape}, window {window:,}"
-    race(label, ours, {"polars-ols": theirs}, target=50, rounds=3)
+    np.testing.assert_allclose(ours()[0][early], slopes[early], atol=1e-6)
+    label = f"rolling_fit's slope and intercept, {shape}, window {window:,}"
+    race(label, ours, {"polars-ols": theirs}, target=100, rounds=3)
+
+
+@pytest.mark.parametrize("window", WINDOWS)
+@pytest.mark.parametrize("kind", ["trimmed", "uneven"])
+def test_other_rolling_fits(race, kind, window):
+    y, x = series("falling", MILLION), np.cumsum(series("heavy-tailed", MILLION, 1))
+    options = {"quantile_discard": 0.1} if kind == "trimmed" else {"x": x}
+    peers = {"the plain fit": lambda: fs.rolling_fit(y, window).p_decreasing}
+    label = f"rolling_fit's p_decreasing, {kind}, window {window:,}"
+    race(label, lambda: fs.rolling_fit(y, window, **options).p_decreasing, peers, rounds=3)
 
 
 @pytest.mark.parametrize("window", WINDOWS)

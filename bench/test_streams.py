@@ -10,6 +10,7 @@ from river import stats
 import fastslope as fs
 from bench.losses import stream
 from bench.plain_python import RawSums
+from docs.examples import train_compiled as trainer
 
 STEPS = 20_000
 WINDOWS = [None, 10, 100, 10_000, 1_000_000]
@@ -117,3 +118,10 @@ def test_quantile(race, q, window, target):
     assert ours() == pytest.approx(river(), abs=0.01)  # it interpolates
     label = f"RunningQuantile({q}) push and value, window {window:,}"
     race(label, ours, {"river": river}, target=target, per=STEPS, rounds=5)
+
+
+def test_compiled_trainer(race):
+    data = trainer.problem()
+    ours, plain = (partial(trainer.run, f, *data) for f in (trainer.train_compiled, trainer.train))
+    assert ours() == plain()
+    race("a compiled training step", ours, {"the same in Python": plain}, per=ours()[0], rounds=3)

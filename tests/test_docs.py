@@ -69,6 +69,13 @@ def test_the_digits_run_is_rescued(tmp_path):
     assert (tmp_path / "digits.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_compiled_loop_takes_the_same_steps_as_the_plain_one():
+    output = run_example("train_compiled.py")
+    plain, compiled = re.findall(r"([\d,]+) steps to a median loss of ([\d.]+)", output)
+    assert plain == compiled
+    assert re.search(r"(?s): drop: .*: stop: ", output)
+
+
 def test_the_illustration(tmp_path):
     output = run_example("slope_probabilities.py", tmp_path / "slopes.png")
     found = [float(p) for p in re.findall(r"p_decreasing = ([\d.]+)", output)]

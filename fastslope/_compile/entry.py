@@ -49,10 +49,10 @@ class Entry:
     `call_kernel`.
     """
 
-    __slots__ = ("_build", "_dispatcher", "_function", "_signature", "_variant", "call")
+    __slots__ = ("_build", "_dispatcher", "_function", "_variant", "call", "signature")
 
     def __init__(self, function: Any, signature: Any, variant: str = "") -> None:
-        self._function, self._signature, self._variant = function, signature, variant
+        self._function, self.signature, self._variant = function, signature, variant
         self._build: Any = None
         self.call: Callable[..., Any] = self._first_call
 
@@ -60,10 +60,10 @@ class Entry:
         with global_compiler_lock:
             if self._build is None:
                 self._dispatcher = dispatcher = kernel(self._function, self._variant, _nrt=False)
-                direct = dispatcher.compile(self._signature)
+                direct = dispatcher.compile(self.signature)
                 dispatcher.disable_compile()
                 self.call = dispatcher if numba.config.BOUNDSCHECK else direct
-                self._build = dispatcher.overloads[self._signature.args]
+                self._build = dispatcher.overloads[self.signature.args]
         return self._build
 
     def _first_call(self, *arguments: Any) -> Any:

@@ -53,10 +53,19 @@ def kernel(function: Any, variant: str = "", **options: Any) -> Any:
     Call it with one set of argument types, and name a `variant` for each other set: processes
     that add different signatures to one cache index at the same time can mix them up.
     """
+    return _cached(functools.partial(numba.njit, **_OPTIONS), function, variant, options)
+
+
+def c_function(function: Any, signature: Any) -> Any:
+    """Likewise, with C's calling convention."""
+    return _cached(functools.partial(numba.cfunc, signature), function, "", {})
+
+
+def _cached(decorator: Any, function: Any, variant: str, options: dict[str, Any]) -> Any:
     copy = FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
     suffix = hashlib.sha256(f"{source_digest()}{variant}{options}".encode()).hexdigest()[:16]
     copy.__qualname__ = f"{function.__name__}_{suffix}"  # Numba names the cache files after it
     try:
-        return numba.njit(copy, cache=True, **_OPTIONS, **options)
+        return decorator(cache=True, **options)(copy)
     except RuntimeError:  # no folder is writable
-        return numba.njit(copy, **_OPTIONS, **options)
+        return decorator(**options)(copy)

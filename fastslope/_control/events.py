@@ -2,10 +2,10 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from fastslope._stats.trend import Trend
+from fastslope._stats.trend import Trend, saved_trend
 
 _logger = logging.getLogger("fastslope")
 
@@ -32,8 +32,13 @@ class Event:
         return f"step {self.step}: {self.kind}: {self.reason}"
 
 
+def event_state(event: Event) -> dict[str, Any]:
+    """Unlike `dataclasses.asdict`, this keeps what the trend needs to predict."""
+    return {**asdict(event), "trend": saved_trend(event.trend)}
+
+
 def saved_event(state: Mapping[str, Any]) -> Event:
-    """The inverse of `dataclasses.asdict`."""
+    """The inverse of `event_state`, and of `dataclasses.asdict`."""
     return Event(**{**state, "trend": Trend(**state["trend"])})
 
 

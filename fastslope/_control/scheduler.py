@@ -47,7 +47,7 @@ class PlateauScheduler(Stateful):
     [('drop', 5), ('drop', 10), ('drop', 15), ('stop', 20)]
     """
 
-    __slots__ = ("_device", "_handle", "_options", "_ranks", "_rate", "_step", "_test")
+    __slots__ = ("_device", "_direct", "_options", "_ranks", "_rate", "_step", "_test")
 
     def __init__(
         self,
@@ -80,20 +80,21 @@ class PlateauScheduler(Stateful):
 
     def step(self, loss: Any) -> Event | None:
         """Takes a loss. On a GPU this never waits and returns None: see `poll`."""
-        if (type(loss) is float or type(loss) in HOST_SCALARS) and self._handle:
-            step = self._step.call
-            if not step(self._handle, loss):
+        step = self._step
+        if step is not None and (type(loss) is float or type(loss) in HOST_SCALARS):
+            if not step(loss):
                 return None
         elif not self._step_otherwise(loss):
             return None
         return announce(self._event(self._test.decision()))
 
     def _step_otherwise(self, loss: Any) -> bool:
+        if self._direct:
+            self._step = step = self._step or self._test.bound("push")
+            return step(inputs.scalar("loss", loss, CPU))
         if self._ranks is not None:
             return self._test.step(self._ranks.mean(checks.number("loss", loss)))
         value = inputs.scalar("loss", loss, self._device)
-        if self._handle:
-            return self._test.step(value)
         with self._device.active(loss):
             return self._test.step(value)
 
@@ -121,7 +122,7 @@ class PlateauScheduler(Stateful):
     @property
     def lr(self) -> Any:
         """The current rate, which can also be set. On a GPU it is a live 0-d view of `rate`."""
-        return self._rate.item() if self._handle else shaped(self._rate, ())
+        return self._rate.item() if self._direct else shaped(self._rate, ())
 
     @lr.setter
     def lr(self, lr: float) -> None:
@@ -181,8 +182,9 @@ class PlateauScheduler(Stateful):
 
     def _attach(self, patience: int, rate: Array) -> None:
         test = self._device.backend("_control.plateau").PlateauTest(self._device, patience, rate)
-        self._rate, self._step = rate, test.quick_push
-        self._handle, self._test = test.handle if self._ranks is None else 0.0, test
+        self._step: Any = None  # a direct scheduler binds it to the kernel on first use
+        self._rate, self._test = rate, test
+        self._direct = self._device is CPU and self._ranks is None
 
     def _adopt(self, options: PlateauOptions, lr: float, window: State) -> None:
         patience = options.patience
@@ -232,7 +234,7 @@ class PlateauScheduler(Stateful):
 
     @property
     def _numba_type_(self) -> Any:
-        if not self._handle:
+        if not self._direct:
             raise TypeError("a compiled function takes a scheduler on the CPU, with no all_reduce")
         return CPU.backend("_control.compiled").type_of(self)
 

@@ -35,13 +35,12 @@ class RunningQuantile(Stream):
 
     def push(self, y: Any) -> None:
         """Takes one value, or one for each series."""
-        if (type(y) is float or type(y) in HOST_SCALARS) and self._handle:
-            push = self._push.call
-            if not push(self._handle, y):
-                return
-        value = self._one_step(y)
-        with self._device.active(y):
-            self._store.push(value, None)
+        push = self._push
+        if (type(y) is not float and type(y) not in HOST_SCALARS) or push(y):
+            value = self._one_step(y)
+            if type(value) is not float or push(value):
+                with self._device.active(y):
+                    self._store.push(value, None)
 
     def extend(self, ys: Any) -> None:
         """Pushes each item of `ys`, whose shape is (steps,) or, with series, (steps, series)."""
@@ -57,9 +56,8 @@ class RunningQuantile(Stream):
     @property
     def value(self) -> Any:
         """The quantile, or NaN while there is no finite value."""
-        if self._handle:
-            read = self._read.call
-            return read(self._handle)
+        if read := self._read or self._bind_read():
+            return read(0)
         with self._device.active():
             return shaped(self._store.cutoffs(), self._shape)
 

@@ -27,9 +27,8 @@ def _field(name: str) -> Any:
     field = FIELDS[name]
 
     def value(self: "RunningTrend") -> Any:
-        if self._handle:
-            read = self._read.call
-            return read(self._handle, field)
+        if read := self._read or self._bind_read():
+            return read(field)
         return getattr(self.trend(), name)
 
     return property(value, doc=f"`trend().{name}`, without building a `Trend`.")
@@ -77,14 +76,14 @@ class RunningTrend(Stream):
 
     def push(self, y: Any, x: Any = None) -> None:
         """Takes one value, or one for each series. Give every value a position `x`, or none."""
-        if (type(y) is float or type(y) in HOST_SCALARS) and self._handle:
-            if x is None:
-                push = self._push.call
-                if not push(self._handle, y):
-                    return
-            elif type(x) in HOST_SCALARS and self._store.push_at(y, x):
-                return
+        push = self._push
+        if x is not None or (type(y) is not float and type(y) not in HOST_SCALARS) or push(y):
+            self._push_otherwise(y, x)
+
+    def _push_otherwise(self, y: Any, x: Any) -> None:
         value, origin = self._one_step(y), None
+        if self._direct and (not self._push(value) if x is None else self._store.push_at(value, x)):
+            return
         if x is not None:
             x, origin = position(x, self._store.origin)
         with self._device.active(y):
@@ -104,9 +103,8 @@ class RunningTrend(Stream):
     def trend(self) -> Trend:
         """The current fit, which is what `fit` gives for the same values."""
         store = self._store
-        if self._handle:
-            read = self._read.call
-            read(self._handle, ALL_FIELDS)
+        if read := self._read or self._bind_read():
+            read(ALL_FIELDS)
             values = store.last_trend
             return trend_of(values(), store.origin or ZERO)
         with self._device.active():

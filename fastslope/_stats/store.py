@@ -44,11 +44,6 @@ class Store(Saveable, ABC):
     """
 
     origin: Origin | None = None
-    # Where one value needs no more than a kernel call: the kernels' first argument, and themselves.
-    handle = 0.0
-    quick_push: Any = None
-    quick_read: Any = None
-    last_trend: Any = None  # returns what `quick_read` has found for all the fields
 
     def __init__(self, device: Device, design: Design) -> None:
         self.device, self.design = device, design

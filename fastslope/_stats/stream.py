@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+from fastslope._compile.bound import declined
 from fastslope._core import checks, inputs
 from fastslope._core.devices import CPU, Array, device_named
 from fastslope._core.inputs import MAX_WINDOW
@@ -15,7 +16,7 @@ MAX_SERIES = 10_000_000
 class Stream(Stateful):
     """One or several streams of values, on one device."""
 
-    __slots__ = ("_device", "_handle", "_push", "_read", "_series", "_shape", "_store")
+    __slots__ = ("_device", "_direct", "_push", "_read", "_series", "_shape", "_store")
     _saved: ClassVar = {"window": same("window"), "series": same("_series")}
 
     def __init__(
@@ -32,8 +33,10 @@ class Stream(Stateful):
         streams = self._device.backend("_stats.streams")
         with self._device.active():
             store = streams.new_store(self._device, Design(series or 1, window, **design))
-        self._push, self._read = store.quick_push, store.quick_read
-        self._handle, self._store = store.handle if series is None else 0.0, store
+        # A direct stream binds these to its kernels, each on first use.
+        self._push: Any = declined
+        self._read: Any = None
+        self._direct, self._store = series is None and self._device is CPU, store
 
     @property
     def window(self) -> int | None:
@@ -52,9 +55,17 @@ class Stream(Stateful):
         with self._device.active():
             self._store.clear()
 
+    def _bind_read(self) -> Any:
+        """None for a stream that is not direct."""
+        if self._direct:
+            self._read = self._store.bound("read")
+        return self._read
+
     def _one_step(self, y: Any) -> Any:
+        if self._direct and self._push is declined:
+            self._push = self._store.bound("push")
         if self._series is None:
-            return inputs.scalar("y", y, self._device)
+            return y if type(y) is float else inputs.scalar("y", y, self._device)
         value = inputs.on_device("y", y, self._device, halves=True)
         if value.shape != self._shape:
             raise ValueError(f"y must have shape {self._shape}, got {value.shape}")
@@ -87,7 +98,7 @@ class Stream(Stateful):
 
     @property
     def _numba_type_(self) -> Any:
-        if not self._handle:
+        if not self._direct:
             raise TypeError(f"a compiled function takes a stream of one series on the CPU: {self}")
         return CPU.backend("_stats.compiled").type_of(self)
 

@@ -1,6 +1,5 @@
 """Applies Autopilot's rules: the one place that changes the rate or the weights."""
 
-import dataclasses
 import math
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -15,7 +14,7 @@ from fastslope._control.autopilot.search import Search
 from fastslope._control.autopilot.settings import PilotOptions
 from fastslope._control.autopilot.snapshots import Snapshots
 from fastslope._control.autopilot.watch import Watch
-from fastslope._control.events import Event, announce, saved_event
+from fastslope._control.events import Event, announce, event_state, saved_event
 from fastslope._control.levels import floats, median
 from fastslope._control.plateau import after_plateau
 from fastslope._core import checks
@@ -51,7 +50,7 @@ class Decider(Saveable):
         "events": value(
             "events",
             lambda _, saved: list(map(saved_event, saved)),
-            plain=lambda events: list(map(dataclasses.asdict, events)),
+            plain=lambda events: list(map(event_state, events)),
         ),
         "schedule": part("_schedule"),
         "search": part("_search"),

@@ -1,13 +1,12 @@
 """What a callback is, whatever its framework and its policy."""
 
-import dataclasses
 import logging
 import sys
 import traceback
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from fastslope._control.events import Event, saved_event
+from fastslope._control.events import Event, event_state, saved_event
 from fastslope._control.rates import Rates
 from fastslope._core.distributed import AllReduce
 from fastslope._core.state import Stateful, value
@@ -17,7 +16,7 @@ logger = logging.getLogger("fastslope")
 EVENTS = value(
     "_events",
     lambda _, events: list(map(saved_event, events)),
-    plain=lambda events: list(map(dataclasses.asdict, events)),
+    plain=lambda events: list(map(event_state, events)),
 )
 
 

@@ -36,7 +36,7 @@ def type_of(scheduler: PlateauScheduler) -> PlateauSchedulerType:
 def _step(scheduler: Any, loss: Any) -> Any:
     def step(scheduler: Any, loss: Any) -> bool:
         address = address_of(scheduler)
-        if call_kernel(record(address, TEST).push, np.bool_, (float(address), np.float64(loss))):
+        if call_kernel(record(address, TEST).push, np.bool_, (address, np.float64(loss))):
             call_python(scheduler, "_keep_decision")
             return True
         return False
@@ -48,7 +48,7 @@ def _step(scheduler: Any, loss: Any) -> Any:
 def _reset(scheduler: Any) -> Any:
     def reset(scheduler: Any) -> None:
         address = address_of(scheduler)
-        call_kernel(record(address, TEST).clear, np.bool_, (float(address),))
+        call_kernel(record(address, TEST).clear, np.bool_, (address,))
 
     return reset
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numba import types
 
+from fastslope._compile.bound import TAKES_VALUE
 from fastslope._compile.entry import Entry, call_kernel, on_values
 from fastslope._compile.jit import jitable
 from fastslope._compile.memory import record, row_at
@@ -42,18 +43,17 @@ class PlateauTest(streams.Store):
 
     def __init__(self, device: Device, patience: int, rate: np.ndarray) -> None:
         super().__init__(device, window_design(patience))
-        self.quick_push = TAKE_LOSS
         self._rate, self._results = rate, np.empty(DECISION)
         self._next_test = self._record["next_test"].data
         self._plateaus: list[Plateau] = []
 
     def step(self, loss: float) -> bool:
         """Whether there is a decision to keep."""
-        return TAKE_LOSS.call(self.handle, loss)
+        return TAKE_LOSS.call(self.address, loss)
 
     def replay(self, losses: np.ndarray) -> None:
         losses, taken = np.require(losses, requirements="A"), 0
-        while taken := _replay(losses, taken, self.handle, TAKE_LOSS.address):
+        while taken := _replay(losses, taken, self.address, TAKE_LOSS.address):
             self.keep_decision()
 
     def decision(self) -> Plateau:
@@ -70,7 +70,7 @@ class PlateauTest(streams.Store):
 
     def restart(self) -> None:
         """Empties the window."""
-        RESTART.call(self.handle)
+        RESTART.call(self.address)
 
     def done(self) -> bool:
         return self._next_test[0] == NEVER
@@ -103,9 +103,9 @@ class PlateauTest(streams.Store):
         self._plateaus = []
 
 
-def _take_loss(handle: float, loss: float) -> bool:
+def _take_loss(address: int, loss: float) -> bool:
     """True at a decision."""
-    test = record(int(handle), TEST)
+    test = record(address, TEST)
     test.steps += 1
     if test.warmup_left:
         test.warmup_left -= 1
@@ -151,29 +151,32 @@ def _line_of(test: Any, row: int) -> Line:
 @jitable
 def _trimmed_progress(test: Any, finite: float) -> bool:
     """The fit under the last cut-off takes constant time, and mostly settles a clear fall."""
-    if edges.ceiling_of(test, TRIMMED) < LARGEST:
+    ceiling = edges.ceiling_of(test, TRIMMED)
+    if ceiling < LARGEST:
         line, fewest = _line_of(test, TRIMMED), int(rank_position(finite, test.quantile)) + 1.0
         age = test.count - (line.x0 + line.centre)
         worst = least_favourable(line, fewest, max(age, test.capacity - age))
         if line.n >= fewest and shows_progress(worst, test.score, test.least_fall):
             return True
-    edges.start_over(test, TRIMMED, stream_kernels.cutoff(test, 0))
+    cutoff = stream_kernels.cutoff(test, 0)
+    if cutoff != ceiling:
+        edges.start_over(test, TRIMMED, cutoff)
     return shows_progress(_line_of(test, TRIMMED), test.score, test.least_fall)
 
 
-def _restart(handle: float) -> bool:
-    _empty(record(int(handle), TEST))
+def _restart(address: int) -> bool:
+    _empty(record(address, TEST))
     return False
 
 
 @on_values(layout="A")
-def _replay(losses: np.ndarray, start: int, handle: float, take_loss: int) -> int:
+def _replay(losses: np.ndarray, start: int, address: int, take_loss: int) -> int:
     """Up to the next decision. Returns the index after that, or 0 if there is none."""
     for i in range(start, len(losses)):
-        if call_kernel(take_loss, np.bool_, (handle, np.float64(losses[i]))):
+        if call_kernel(take_loss, np.bool_, (address, np.float64(losses[i]))):
             return i + 1
     return 0
 
 
-TAKE_LOSS = Entry(_take_loss, types.boolean(types.float64, types.float64))
-RESTART = Entry(_restart, types.boolean(types.float64))
+TAKE_LOSS = Entry(_take_loss, TAKES_VALUE)
+RESTART = Entry(_restart, types.boolean(types.int64))

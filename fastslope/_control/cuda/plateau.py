@@ -36,8 +36,6 @@ def schedule_program(threads: int) -> Program:
 class PlateauTest:
     """It loads in place, as a captured graph may point to its memory."""
 
-    handle, quick_push = 0.0, None
-
     def __init__(self, device: Gpu, patience: int, rate: Array) -> None:
         xp, self.device = device.xp, device
         self._policy = xp.zeros(record_dtype(Policy).itemsize, np.uint8)

@@ -46,15 +46,15 @@ def is_real(kind: Any) -> bool:
 def _push(stream: Any, y: Any, x: Any = None) -> Any:
     def push(stream: Any, y: Any, x: Any = None) -> None:
         address = address_of(stream)
-        while call_kernel(record(address, STORE).push, np.bool_, (float(address), np.float64(y))):
+        while call_kernel(record(address, STORE).push, np.bool_, (address, np.float64(y))):
             call_python(stream, "_make_room")
 
     def push_at(stream: Any, y: Any, x: Any = None) -> None:
         if not -LIMIT < x < LIMIT:
             raise ValueError(NOT_FINITE)
         address = address_of(stream)
-        store, point = record(address, STORE), (float(address), np.float64(y))
-        while call_kernel(store.push_at, np.bool_, (*point, np.float64(x) - store.origin)):
+        store, value = record(address, STORE), np.float64(y)
+        while call_kernel(store.push_at, np.bool_, (address, value, x - store.origin)):
             call_python(stream, "_make_room_at")
 
     if is_real(y) and (x is None or isinstance(x, types.NoneType | types.Omitted)):
@@ -66,28 +66,20 @@ def _push(stream: Any, y: Any, x: Any = None) -> Any:
 def _reset(stream: Any) -> Any:
     def reset(stream: Any) -> None:
         address = address_of(stream)
-        if call_kernel(record(address, STORE).clear, np.bool_, (float(address),)):
+        if call_kernel(record(address, STORE).clear, np.bool_, (address,)):
             call_python(stream, "reset")
 
     return reset
 
 
-@overload_attribute(RunningQuantileType, "value", strict=False)
-def _value(stream: Any) -> Any:
-    def value(stream: Any) -> float:
-        address = address_of(stream)
-        return call_kernel(record(address, STORE).read, np.float64, (float(address),))
-
-    return value
-
-
-def _declare_field(name: str, field: int) -> None:
+def _declare_field(kind: type, name: str, field: int) -> None:
     def read(stream: Any) -> float:
         address = address_of(stream)
-        return call_kernel(record(address, STORE).read, np.float64, (float(address), field))
+        return call_kernel(record(address, STORE).read, np.float64, (address, field))
 
-    overload_attribute(RunningTrendType, name, strict=False)(lambda stream: read)
+    overload_attribute(kind, name, strict=False)(lambda stream: read)
 
 
+_declare_field(RunningQuantileType, "value", 0)
 for _name, _field in FIELDS.items():
-    _declare_field(_name, _field)
+    _declare_field(RunningTrendType, _name, _field)

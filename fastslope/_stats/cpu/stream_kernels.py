@@ -1,7 +1,6 @@
 """What streams do to their record. These kernels hold the GIL, so threads cannot tear an index.
 
-A push only writes to a ring. Trees and heaps catch up when they are read. The first argument is
-the record's address as a float, which Python hands over sooner than an integer.
+A push only writes to a ring. Trees and heaps catch up when they are read.
 """
 
 import functools
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 from numba import types
 
+from fastslope._compile.bound import READS_FIELD, TAKES_VALUE
 from fastslope._compile.entry import Entry, call_kernel, on_values
 from fastslope._compile.jit import inlined, jitable
 from fastslope._compile.memory import pointer, record, row_at
@@ -19,13 +19,11 @@ from fastslope._stats.cpu.record import STORE, folded_of, positions_of, ring_of
 from fastslope._stats.cpu.summarise import LARGEST, read_line, write_line, write_trend
 from fastslope._stats.line import EMPTY, Line, estimates, merge, probabilities, shifted
 
-_REAL = types.float64
-
 
 @inlined
-def _has_room(store: Any, handle: float) -> bool:
+def _has_room(store: Any, address: int) -> bool:
     if store.count == store.limit and store.fold:
-        call_kernel(store.fold, np.bool_, (handle,))
+        call_kernel(store.fold, np.bool_, (address,))
     return store.count < store.limit
 
 
@@ -35,18 +33,18 @@ def append(store: Any, y: float) -> None:
     store.count += 1
 
 
-def _push(handle: float, y: float) -> bool:
+def _push(address: int, y: float) -> bool:
     """True, with nothing done, if Python must first make room or see to the positions."""
-    store = record(int(handle), STORE)
-    if store.xs or not _has_room(store, handle):
+    store = record(address, STORE)
+    if store.xs or not _has_room(store, address):
         return True
     append(store, y)
     return False
 
 
-def _push_at(handle: float, y: float, x: float) -> bool:
-    store = record(int(handle), STORE)
-    if not store.xs or not _has_room(store, handle):
+def _push_at(address: int, y: float, x: float) -> bool:
+    store = record(address, STORE)
+    if not store.xs or not _has_room(store, address):
         return True
     positions_of(store)[(store.count - store.folded) % store.capacity] = x
     append(store, y)
@@ -54,14 +52,14 @@ def _push_at(handle: float, y: float, x: float) -> bool:
 
 
 @on_values(layout="A")
-def extend(values: np.ndarray, xs: np.ndarray, handle: float) -> bool:
+def extend(values: np.ndarray, xs: np.ndarray, address: int) -> bool:
     """As pushes would, so that both give the same bits. True if there is no room for them all."""
-    store, size = record(int(handle), STORE), values.shape[1]
+    store, size = record(address, STORE), values.shape[1]
     if (store.count + size > store.limit and not store.fold) or (store.xs and len(xs) < size):
         return True
     start = 0 if store.lines else max(size - store.capacity, 0)
     store.count += start
-    while start < size and _has_room(store, handle):
+    while start < size and _has_room(store, address):
         slot = (store.count - store.folded) % store.capacity
         taken = min(store.capacity - slot, size - start)
         for row in range(len(values)):
@@ -75,9 +73,9 @@ def extend(values: np.ndarray, xs: np.ndarray, handle: float) -> bool:
     return False
 
 
-def _fold(handle: float) -> bool:
+def _fold(address: int) -> bool:
     """Empties the rings of a store of totals into its lines."""
-    store = record(int(handle), STORE)
+    store = record(address, STORE)
     for row in range(store.series):
         line = edges.total_line(store, row, store.count)
         write_line(folded_of(store, row), 0, line)
@@ -110,9 +108,9 @@ def clear(store: Any) -> None:
         pointer(store.sizes, np.int64)[index] = 0
 
 
-def _clear(handle: float) -> bool:
+def _clear(address: int) -> bool:
     """True, with nothing done, if a new store would have other arrays than this one has."""
-    store = record(int(handle), STORE)
+    store = record(address, STORE)
     if not store.altered:
         clear(store)
     return store.altered != 0
@@ -142,9 +140,9 @@ def cutoff(store: Any, row: int) -> float:
     return heaps.cutoff(order)
 
 
-def _quantiles(handle: float) -> float:
+def _quantiles(address: int, _: int) -> float:
     """Writes each series' to `results`, and returns the last."""
-    store, found = record(int(handle), STORE), 0.0
+    store, found = record(address, STORE), 0.0
     for row in range(store.series):
         pointer(store.results, np.float64)[row] = found = cutoff(store, row)
     return found
@@ -154,8 +152,8 @@ def _quantiles(handle: float) -> float:
 def trend_reader(trimmed: bool, correlated: bool) -> Entry:
     """Returns one field of the first series, or writes `ALL_FIELDS` of all to `results`."""
 
-    def read(handle: float, field: int) -> float:
-        store = record(int(handle), STORE)
+    def read(address: int, field: int) -> float:
+        store = record(address, STORE)
         series, count, xs = store.series, store.count, positions_of(store)
         size = count if store.lines else min(count, store.capacity)
         counts = row_at(store.results, 0, (2, series), np.int64)
@@ -177,7 +175,7 @@ def trend_reader(trimmed: bool, correlated: bool) -> Entry:
                 correlation.revise(ring, xs, oldest, ceiling, int(line.n), fields[:, row])
         return fields[max(field - trend.SLOPE, 0), 0]
 
-    return Entry(read, _REAL(_REAL, types.int64), f"{trimmed}{correlated}")
+    return Entry(read, READS_FIELD, f"{trimmed}{correlated}")
 
 
 @inlined
@@ -189,8 +187,8 @@ def _field_of(line: Line, field: int) -> float:
     return below if field == trend.P_DECREASING else above
 
 
-PUSH = Entry(_push, types.boolean(_REAL, _REAL))
-PUSH_AT = Entry(_push_at, types.boolean(_REAL, _REAL, _REAL))
-FOLD = Entry(_fold, types.boolean(_REAL))
-CLEAR = Entry(_clear, types.boolean(_REAL))
-QUANTILES = Entry(_quantiles, _REAL(_REAL))
+PUSH = Entry(_push, TAKES_VALUE)
+PUSH_AT = Entry(_push_at, types.boolean(types.int64, types.float64, types.float64))
+FOLD = Entry(_fold, types.boolean(types.int64))
+CLEAR = Entry(_clear, types.boolean(types.int64))
+QUANTILES = Entry(_quantiles, READS_FIELD)

@@ -3,11 +3,14 @@
 import functools
 import struct
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from fastslope._compile.bound import bound
 from fastslope._core.devices import CPU, Device
+from fastslope._core.inputs import HOST_SCALARS
 from fastslope._core.state import State
 from fastslope._stats import store as shared
 from fastslope._stats.cpu import edges, heaps, select, tree
@@ -25,38 +28,39 @@ class Store(shared.Store):
     """Each change is one kernel call, or one statement that swaps in a record and its arrays."""
 
     layout = STORE
-    quick_push = kernels.PUSH
 
     def __init__(self, device: Device, design: Design) -> None:
         super().__init__(device, design)
         self._record, self._linked = np.zeros(1, self.layout), False
-        self.handle = float(self._record.ctypes.data)
+        self.address = self._record.ctypes.data
         self._results = np.empty((10 + design.correlated, design.series))
         reader = kernels.trend_reader(design.ranked, design.correlated)
-        self.quick_read = reader if design.fitted else kernels.QUANTILES
+        self._reader = reader if design.fitted else kernels.QUANTILES
         unpack = struct.Struct(f"2q{len(self._results) - 2}d").unpack
+        # What the reader has last found for all the fields of a single series.
         self.last_trend = functools.partial(unpack, self._results.data)
         self._arrays: dict[str, np.ndarray] = {}
 
     def push(self, value: Any, x: float | None) -> None:
         if type(value) is float:
             entry, point = (kernels.PUSH, (value,)) if x is None else (kernels.PUSH_AT, (value, x))
-            if not entry.call(self.handle, *point):
+            if not entry.call(self.address, *point):
                 return
             value = np.array([value])
         self.extend(value[:, None], None if x is None else np.array([x]))
 
-    def push_at(self, value: float, x: float) -> bool:
+    def push_at(self, value: float, x: Any) -> bool:
         """Whether it could be done with no more ado."""
         push = kernels.PUSH_AT.call
-        return self.origin == ZERO and abs(float(x)) < LIMIT and not push(self.handle, value, x)
+        plain = type(x) in HOST_SCALARS and self.origin == ZERO and abs(float(x)) < LIMIT
+        return plain and not push(self.address, value, x)
 
     def extend(self, values: np.ndarray, x: np.ndarray | None) -> None:
         xs = _NO_POSITIONS if x is None else np.array(x)
         values = values if values.flags.aligned else values.copy()
-        if kernels.extend(values, xs, self.handle):
+        if kernels.extend(values, xs, self.address):
             self.make_room(values.shape[1])
-            if kernels.extend(values, xs, self.handle):
+            if kernels.extend(values, xs, self.address):
                 raise RuntimeError("another thread changed this stream at the same time")
 
     def make_room(self, extra: int = 1) -> None:
@@ -70,16 +74,20 @@ class Store(shared.Store):
         return self._record["count"].item()
 
     def clear(self, origin: Any = None) -> None:
-        if origin is not None or kernels.CLEAR.call(self.handle):
+        if origin is not None or kernels.CLEAR.call(self.address):
             super().clear(origin)
 
     def cutoffs(self) -> np.ndarray:
-        kernels.QUANTILES.call(self.handle)
+        kernels.QUANTILES.call(self.address, 0)
         return self._results[0].copy()
 
     def trends(self) -> Tables:
-        self.quick_read.call(self.handle, ALL_FIELDS)
+        self._reader.call(self.address, ALL_FIELDS)
         return self._results[:2].view(np.int64).copy(), self._results[2:].copy()
+
+    def bound(self, name: str) -> Callable[[Any], Any]:
+        """The quickest way for Python to call the kernel "push" or "read"."""
+        return bound(self._entries()[name], self.address)
 
     def linked(self) -> tuple[int, Any]:
         """For `_enter_compiled`: the record gets the addresses of its kernels."""
@@ -87,11 +95,11 @@ class Store(shared.Store):
             for name, entry in self._entries().items():
                 self._record[name] = entry.address
             self._linked = True
-        return int(self.handle), self
+        return self.address, self
 
     def _entries(self) -> dict[str, Any]:
         entries = {"push": kernels.PUSH, "push_at": kernels.PUSH_AT, "clear": kernels.CLEAR}
-        return {**entries, "read": self.quick_read}
+        return {**entries, "read": self._reader}
 
     def _state(self) -> State:
         arrays, fields = self._arrays, self._record[0].copy()
@@ -173,7 +181,7 @@ def joined(design: Design, earlier: State, later: State) -> State:
     """The state of totals that have seen one stream and then the other, on one origin."""
     store = Store(CPU, design)
     store._load(earlier)
-    kernels.FOLD.call(store.handle)
+    kernels.FOLD.call(store.address)
     lines, (first, second) = store._state()["lines"], map(shared.origin_of, (earlier, later))
     shift = float(second.at - first.at if first and second else earlier["count"])
     kernels.append_lines(np.ascontiguousarray(later["lines"]), shift, lines)
