@@ -282,3 +282,14 @@ threading.Thread(target=outlive).start()
     threads = os.environ | {"NUMBA_NUM_THREADS": "3"}
     ran = subprocess.run([sys.executable, "-c", code], env=threads, capture_output=True, text=True)
     assert ran.stdout.split() == ["100.0", "100.0"], ran.stderr
+
+
+@pytest.mark.parametrize("name", ["noise", "steep", "a tenth tied", "two levels", "long gap"])
+@pytest.mark.parametrize("window", [40, 500, 600])
+def test_every_trimmed_window_is_the_fit_to_its_values(name, window):
+    y = hard(name, 3000)
+    trends = fs.rolling_fit(y, window, quantile_discard=0.1)
+    whole = fs.fit(np.lib.stride_tricks.sliding_window_view(y, window), quantile_discard=0.1)
+    for field in ("n", "nonfinite", "stderr", "p_decreasing"):
+        found, expected = getattr(trends, field)[window - 1 :], getattr(whole, field)
+        np.testing.assert_allclose(found, expected, rtol=1e-6)

@@ -1,5 +1,6 @@
 """Users' losses and series, checked and seen as float arrays or Python floats."""
 
+import datetime
 import functools
 import math
 import struct
@@ -13,7 +14,7 @@ from fastslope._core import checks, frames, interop
 from fastslope._core.devices import CPU, Array, Device
 
 MAX_WINDOW = 100_000_000
-HOST_SCALARS = frozenset({float, int, np.float64, np.float32})
+HOST_SCALARS = frozenset({float, int, np.float64, np.float32, np.int64})
 _FLOATS = (np.dtype(np.float64), np.dtype(np.float32))
 _SEQUENCES = frozenset({list, tuple, deque})
 _packer = functools.lru_cache(lambda size: struct.Struct(f"{size}d").pack)
@@ -28,7 +29,7 @@ def floats(name: str, values: Any, halves: bool = False) -> tuple[Array, Device]
     if kind is np.ndarray:
         if values.dtype in _FLOATS:
             return values, CPU
-    elif kind in _SEQUENCES and values and type(values[0]) is float:
+    elif kind in _SEQUENCES and values and type(values[0]) in HOST_SCALARS:
         try:  # twice as fast as NumPy, when it can be done
             return np.frombuffer(_packer(len(values))(*values)), CPU
         except struct.error:
@@ -79,13 +80,20 @@ def _from_objects(name: str, array: np.ndarray) -> np.ndarray:
 
 
 def _from_sequence(name: str, values: Any) -> np.ndarray:
+    if isinstance(values, range):
+        return np.arange(values.start, values.stop, values.step)
     if isinstance(values, Iterator):
         values = list(values)
     if isinstance(values, list | tuple | deque) and values:
         if interop.on_gpu(values[0]):
             raise TypeError(f"{name} is a list of GPU arrays; stack them into one")
         if interop.is_tensor(values[0]):  # they may require grad, which NumPy refuses
-            values = [floats(name, item)[0] for item in values]
+            values = [
+                item.item() if getattr(item, "ndim", 1) == 0 else floats(name, item)[0]
+                for item in values
+            ]
+        elif isinstance(values[0], datetime.date):  # NumPy is slow to see that these are objects
+            return np.fromiter(values, object, len(values))
     try:
         return np.asarray(values)
     except ValueError as error:

@@ -1,6 +1,7 @@
 """The `x` of a fit, which may be numbers, dates or times, as float64 distances from an origin."""
 
 import datetime
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from fastslope._core.devices import CPU, Array, Device
 LIMIT = 1e100
 NOT_FINITE = "x must be finite, and within ±1e100, with no entry missing"
 _SECOND = np.timedelta64(1, "s")
+_MICROSECOND = datetime.timedelta(microseconds=1)
 _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 _NAIVE_EPOCH = _EPOCH.replace(tzinfo=None)
 _TIMES = (datetime.date, datetime.timedelta, np.datetime64, np.timedelta64)
@@ -58,17 +60,30 @@ def positions(x: Any, origin: Origin | None = None) -> tuple[Array, Device, Orig
 
 def position(x: Any, origin: Origin | None) -> tuple[float, Origin]:
     """`positions` of a single one, which is brought to the host."""
-    if origin is not None and not origin.times:
-        if isinstance(x, (float, int)) and -LIMIT < x < LIMIT:
-            return float(x - origin.at), origin
-    elif origin is not None and type(x) is datetime.datetime:
-        since = x - (_NAIVE_EPOCH if x.tzinfo is None else _EPOCH)
-        return (since - datetime.timedelta(0, origin.at)).total_seconds(), origin
+    if origin is not None:
+        distance = _distance(x, origin)
+        if -LIMIT < distance < LIMIT:
+            return float(distance), origin
     array, _, origin = positions(x, origin)
     if array.size != 1:
         raise ValueError(f"x must be a single position, got shape {array.shape}")
     check_finite(array)
     return array.item(), origin
+
+
+def _distance(x: Any, origin: Origin) -> float:
+    """The quick way for the usual kinds of position; NaN for any other."""
+    if not origin.times:
+        x = int(x) if isinstance(x, np.integer) and not isinstance(x, np.timedelta64) else x
+        return x - origin.at if isinstance(x, (float, int)) else math.nan
+    if type(x) is datetime.datetime:
+        return (_since_1970(x) - datetime.timedelta(0, origin.at)).total_seconds()
+    x = x.to_numpy() if isinstance(x, datetime.datetime) and hasattr(x, "to_numpy") else x
+    return (x - np.datetime64(origin.at, "s")) / _SECOND if type(x) is np.datetime64 else math.nan
+
+
+def _since_1970(moment: datetime.datetime) -> datetime.timedelta:
+    return moment - (_NAIVE_EPOCH if moment.tzinfo is None else _EPOCH)
 
 
 def check_finite(array: Array) -> None:
@@ -77,6 +92,9 @@ def check_finite(array: Array) -> None:
 
 
 def _as_times(objects: np.ndarray) -> np.ndarray:
+    if set(map(type, objects.flat)) == {datetime.datetime}:  # several times NumPy's speed
+        ticks = [_since_1970(item) // _MICROSECOND for item in objects.flat]
+        return np.array(ticks, np.int64).view("M8[us]").reshape(objects.shape)
     items = [_as_time(item) for item in objects.flat]
     if len(set(map(type, items))) > 1:
         raise TypeError("x must be all dates or all durations, got both")
@@ -92,6 +110,6 @@ def _as_time(item: Any) -> Any:
         return item.to_numpy()
     if isinstance(item, datetime.timedelta | np.timedelta64):
         return np.timedelta64(item)
-    if getattr(item, "tzinfo", None) is not None:
-        item = item.replace(tzinfo=None) - item.utcoffset()
+    if isinstance(item, datetime.datetime):
+        item = _NAIVE_EPOCH + _since_1970(item)
     return np.datetime64(item)

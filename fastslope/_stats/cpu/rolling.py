@@ -4,8 +4,8 @@ Windows are taken a segment at a time. Those of a segment share a core, and each
 some values to its left and some to its right. Sums run outwards from the core, so nothing is ever
 subtracted, and they are of residuals from the core's chord, which lies close to every such fit.
 
-Three kernels go from fast to general. Each does the segments flagged `pending` that it can do
-accurately, clears their flags, and says whether any are left.
+The kernels go from fast to general, and trimmed.py has the last. Each does the segments flagged
+`pending` that it can do accurately, clears their flags, and says whether any are left.
 """
 
 from typing import Any, NamedTuple
@@ -14,14 +14,12 @@ import numpy as np
 
 from fastslope._compile.entry import on_values
 from fastslope._compile.jit import inlined, jitable
-from fastslope._stats.cpu import tree
 from fastslope._stats.cpu.summarise import (
     HUGE,
     LARGEST,
     NOTHING,
     TINY,
     position,
-    trend_fields,
     with_point,
 )
 from fastslope._stats.line import Sums, centroid, estimates, from_sums, probabilities
@@ -54,7 +52,7 @@ def segment_length(window: int) -> int:
 
 
 @inlined
-def _segment(values: np.ndarray, window: int, segment: int) -> tuple[int, int]:
+def segment_at(values: np.ndarray, window: int, segment: int) -> tuple[int, int]:
     """Where its first window starts, and how many windows it has."""
     start = segment * segment_length(window)
     return start, min(segment_length(window), len(values) - window + 1 - start)
@@ -108,7 +106,7 @@ def _lines(
     intercepts: Any,
     scratch: np.ndarray,
 ) -> bool:
-    start, windows = _segment(values, window, segment)
+    start, windows = segment_at(values, window, segment)
     core = windows - 1  # where it starts in the run, and how many values lie on each side of it
     run, out = values[start : start + window + core], slopes[start + window - 1 :]
     levels = out if intercepts is None else intercepts[start + window - 1 :]
@@ -168,7 +166,7 @@ def ordinary_fits(
         values = tile[row]
         column = staged = 0  # the staged windows come just before this column of the tables
         for segment in range(first, last):
-            start, windows = _segment(values, window, segment)
+            start, windows = segment_at(values, window, segment)
             span = slice(start, start + window + windows - 1)
             run, xs = values[span], x[(out.row + row) % len(x)][span]
             anchor, slope = _chord(run, xs, window) if pending[row, segment] else (-1, 0.0)
@@ -257,42 +255,3 @@ def _finish(stage: np.ndarray, staged: int, window: int, end: int, out: Results)
         source, target = stage[(9 + out.field + row) * size :], out.fields[row][end - staged :]
         for i in range(staged):
             target[i] = source[i]
-
-
-@on_values(nogil=True)
-def any_fits(
-    tile: np.ndarray,
-    window: int,
-    first: int,
-    last: int,
-    pending: np.ndarray,
-    x: np.ndarray,
-    out: Results,
-    cutoffs: np.ndarray,
-    rings: np.ndarray,
-    nodes: np.ndarray,
-) -> None:
-    """By the streaming tree. Each window keeps its values up to its cut-off, if those are given."""
-    ring, x_ring = rings[0], rings[1][: x.shape[1]]
-    for row in range(len(tile)):
-        values, xs = tile[row], x[(out.row + row) % len(x)]
-        count = 0
-        tree.forget(nodes)
-        for segment in range(first, last):
-            if not pending[row, segment]:
-                continue
-            start, windows = _segment(values, window, segment)
-            for end in range(start + window, start + window + windows):
-                for i in range(max(count, end - window), end):
-                    ring[i % window] = values[i]
-                    if len(xs):
-                        x_ring[i % window] = xs[i]
-                count = end
-                column = (out.row + row) * len(values) + end - 1
-                cutoff = cutoffs[column] if len(cutoffs) else LARGEST
-                line, finite = tree.summary(nodes, ring, x_ring, end - window, end, cutoff)
-                fields = trend_fields(line, 0.0 if len(xs) else float(end - window))
-                for field in range(len(out.fields)):
-                    out.fields[field, column] = fields[out.field + field]
-                if out.counts.size:
-                    out.counts[0, column], out.counts[1, column] = line.n, window - finite

@@ -89,6 +89,43 @@ def summary(
         ceiling = cutoff
 
 
+@jitable
+def find(
+    nodes: np.ndarray,
+    ring: np.ndarray,
+    first: int,
+    end: int,
+    low: float,
+    high: float,
+    steps: np.ndarray,
+) -> int:
+    """After a `summary` up to `low`, lists the steps with values above that and up to `high`.
+
+    Returns how many there are, or -1 if there are too many to list, or to look for.
+    """
+    leaves, span = len(nodes) // 2, len(ring) if len(ring) <= SHORT else LEAF
+    node, found, searched = ROOT if low < high else 0, 0, 0
+    while node:
+        if leaves == 1 or nodes[node, NEXT_VALUE] <= high:
+            if node < leaves:
+                node *= 2
+                continue
+            start, searched = (node - leaves) * span, searched + 1
+            for lap in range(2):
+                begin, stop, step = _lap(len(ring), first, end, start, start + span, lap)
+                for slot in range(begin, stop):
+                    if (ring[np.uintp(slot)] > low) & (ring[np.uintp(slot)] <= high):
+                        if found == len(steps):
+                            return -1
+                        steps[found], found = int(step) + slot - begin, found + 1
+            if searched > len(steps):
+                return -1
+        while node & 1:
+            node >>= 1
+        node += node > 0
+    return found
+
+
 @inlined
 def _mark_stale(nodes: np.ndarray, capacity: int, step: int, end: int) -> None:
     if end - step >= capacity:

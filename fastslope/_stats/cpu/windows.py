@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fastslope._core.devices import CPU, Device
-from fastslope._stats.cpu import rolling, sorted_windows, tree
+from fastslope._stats.cpu import rolling, sorted_windows, tree, trimmed
 from fastslope._stats.cpu.summarise import Tables
 from fastslope._stats.cpu.tiles import TILE_VALUES, contiguous, for_tiles, position_rows, scratch
 from fastslope._stats.line import Sums
@@ -71,7 +71,6 @@ def _roll(
     counts[..., : window - 1], fields[..., : window - 1] = 0, np.nan
     tables = counts.reshape(2, counts.size // 2), fields.reshape(len(wanted), series.size)
     segments, positions = rolling.segment_count(size, window), position_rows(x)
-    trimmed = len(cutoffs) > 0
 
     def task(tile: np.ndarray, row: int, first: int, last: int) -> None:
         work = (tile, window, first, last, np.ones((len(tile), segments), np.bool_))
@@ -81,14 +80,15 @@ def _roll(
             if not kernel(*work, fields[0, row:], intercepts, scratch(2 * length)):
                 return
         out = rolling.Results(*tables, wanted.start, row)
-        if not trimmed:
+        if not len(cutoffs):
             lefts, stage = scratch(length, len(Sums._fields)), scratch(rolling.STAGE_SIZE)
             if not rolling.ordinary_fits(*work, positions, out, lefts, stage):
                 return
         rings, nodes = np.empty((2, window)), tree.allocate(1, window)[0]
-        rolling.any_fits(*work, positions, out, cutoffs, rings, nodes)
+        doubts, steps = np.empty((2, trimmed.DOUBTS)), np.empty(trimmed.DOUBTS, np.int64)
+        trimmed.any_fits(*work, positions, out, cutoffs, rings, nodes, doubts, steps)
 
     if segments:
-        cost = 300 if trimmed else 2 * len(wanted) if wanted in (SLOPE, LINE) else 20
+        cost = 200 if len(cutoffs) else 2 * len(wanted) if wanted in (SLOPE, LINE) else 20
         for_tiles(series, task, cost, segments)
     return tables
