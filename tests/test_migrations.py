@@ -131,7 +131,7 @@ def test_frozen_results_open(frozen):
         assert_close([rolling.n, rolling.p_decreasing], [new[1].n, new[1].p_decreasing])
         assert (report.verdict, report.events[0].kind) == ("flat", "drop")
         assert_close(report.log.losses, new[2].log.losses)
-        assert report.as_dict()["verdict"] in str(report)
+        assert report.as_dict()["verdict"] in str(report).lower()
 
 
 def test_a_pickle_from_a_later_release_is_refused():

@@ -24,7 +24,7 @@ def plateaus(losses: np.ndarray, patience: int) -> list[Event]:
     while not stop and (taken := _until_plateau(losses[step:], patience)):
         step += taken
         lr, stop = after_plateau(lr, _FACTOR, _MIN_LR)
-        trend = fit(losses[step - patience : step], x=np.arange(float(patience)))
+        trend = fit(losses[step - patience : step], axis=-1)
         reason = f"the loss shows no fall over the last {patience:,} entries"
         events.append(Event("stop" if stop else "drop", step, lr, trend, reason))
     return events
@@ -42,16 +42,16 @@ def is_kept(losses: np.ndarray) -> np.ndarray:
 def _until_plateau(losses: np.ndarray, patience: int) -> int | None:
     if len(losses) < patience:
         return None
-    interval, x = max(patience // TESTS_PER_WINDOW, 1), np.arange(float(patience))
+    interval = max(patience // TESTS_PER_WINDOW, 1)
     windows, size = sliding_window_view(losses, patience)[::interval], 1 + _BATCH // patience
     for first in range(0, len(windows), size):
-        stalled = first + _stalled(windows[first : first + size], x)
+        stalled = first + _stalled(windows[first : first + size])
         if len(stalled):
             trimmed = np.where(is_kept(windows[stalled]), windows[stalled], np.nan)
-            if len(stalled := stalled[_stalled(trimmed, x)]):
+            if len(stalled := stalled[_stalled(trimmed)]):
                 return patience + interval * int(stalled[0])
     return None
 
 
-def _stalled(windows: np.ndarray, x: np.ndarray) -> np.ndarray:
-    return np.flatnonzero(~(fit(windows, x=x, axis=1).p_decreasing >= _PROBABILITY))
+def _stalled(windows: np.ndarray) -> np.ndarray:
+    return np.flatnonzero(~(fit(windows, axis=1).p_decreasing >= _PROBABILITY))
