@@ -52,6 +52,17 @@ def test_functions_run_on_the_arrays_device_and_its_stream(name, rng):
     np.testing.assert_allclose(found.get(), FUNCTIONS[name](y, axis=0), rtol=1e-9, atol=1e-12)
 
 
+@pytest.mark.parametrize("name", [name for name in FUNCTIONS if name != "trimmed"] + ["correlated"])
+def test_functions_never_wait(cuda, rng, name):
+    function = FUNCTIONS.get(name, lambda y: fs.fit(y, correlated=True).predict(5)[1])
+    y = rng.normal(size=(2, 5000))
+    given = cuda.put(y)
+    function(given + 1)  # builds the kernels
+    with cuda.never_waiting():
+        found = function(given)
+    np.testing.assert_allclose(cuda.get(found), function(y), rtol=1e-7, atol=1e-12)
+
+
 def test_work_is_ordered_after_its_input_on_a_side_stream(cuda):
     with cuda.xp.cuda.Stream(non_blocking=True) as stream:
         y = cuda.xp.zeros(100)

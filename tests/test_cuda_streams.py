@@ -138,6 +138,15 @@ def test_a_graph_follows_loaded_options(cuda):
     assert [(event.step, event.lr) for event in scheduler.poll()] == [(3, 2), (6, 1)]
 
 
+@pytest.mark.parametrize("window", [None, 5])
+def test_a_position_refuses_capture(cuda, window):
+    running = fs.RunningTrend(window, device=cuda)
+    running.push(1.0, x=3)
+    with cuda.captured(), pytest.raises(RuntimeError, match="the same x"):
+        running.push(2.0, x=4)
+    assert running.state_dict()["count"] == 1
+
+
 def test_a_history_refuses_capture(cuda):
     made, push = make("history", cuda)
     with cuda.captured(), pytest.raises(RuntimeError, match="give a window"):

@@ -4,10 +4,11 @@ import pickle
 
 import numpy as np
 import pandas as pd
-import polars as pl
 import pytest
 
 import fastslope as fs
+
+pl = pytest.importorskip("polars")
 
 NAMES = ["a", "b", "c", "d"]
 FUNCTIONS = {

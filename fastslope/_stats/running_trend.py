@@ -29,7 +29,8 @@ def _field(name: str) -> Any:
     def value(self: "RunningTrend") -> Any:
         if read := self._read or self._bind_read():
             return read(field)
-        return getattr(self.trend(), name)
+        with self._device.active():
+            return self._store.trends()[1][field - trend.SLOPE].reshape(self._shape)
 
     return property(value, doc=f"`trend().{name}`, without building a `Trend`.")
 

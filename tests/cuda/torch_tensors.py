@@ -36,7 +36,7 @@ def cuda_torch(place, monkeypatch):
         )
 
     class Posing(torch.Tensor):
-        is_cuda = True
+        is_cuda, is_cpu = True, False
 
         def get_device(self):
             return 0
@@ -50,6 +50,12 @@ def cuda_torch(place, monkeypatch):
 
         def item(self):
             return self.cpu().item()
+
+        def __float__(self):
+            return float(self.cpu())
+
+        def __bool__(self):
+            return bool(self.cpu())
 
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda index: OnStream)

@@ -9,7 +9,15 @@ from fastslope._core.devices import Array
 from fastslope._core.gpu import Gpu
 from fastslope._stats import correlation
 from fastslope._stats.correlation import Scatter
-from fastslope._stats.cuda.statistics import PART, WARP, Tables, divide_up, for_each, program
+from fastslope._stats.cuda.statistics import (
+    PART,
+    WARP,
+    Tables,
+    divide_up,
+    for_each,
+    program,
+    row_arguments,
+)
 
 BLOCKS = int(correlation.block_count(np.inf))
 
@@ -24,25 +32,21 @@ def correlation_program(dtype: Any, uneven: bool = False) -> Program:
     return program("correlation.cu", dtype, 128, _FORMULAS, UNEVEN=uneven, BLOCKS=BLOCKS)
 
 
-def revised(
-    device: Gpu, series: Array, x: Array, cutoffs: Array, plain: Tables, pushed: Array = None
-) -> Tables:
-    """`plain` are the fits to the values of `series` up to `cutoffs`, which may be None."""
-    xp, (rows, size), (counts, fields) = device.xp, series.shape, plain
-    series, x = xp.ascontiguousarray(series), None if x is None else xp.ascontiguousarray(x)
+def revise(
+    device: Gpu, series: Array, x: Array, cutoffs: Array, pushed: Array, tables: Tables
+) -> None:
+    """`tables` hold the plain fits to the values of `series` up to `cutoffs`, if there are any."""
+    xp, (rows, size) = device.xp, series.shape
     code, parts = correlation_program(series.dtype, x is not None), max(divide_up(size, PART), 1)
-    x_step = 0 if x is None or len(x) == 1 else size
-    each_part = (rows * parts * WARP, series, x, x_step, rows, size, parts, cutoffs, pushed)
+    each_part = (rows * parts * WARP, *row_arguments(device, series, x), parts, cutoffs, pushed)
     kept, totals = None, xp.empty((rows, parts, 2 * BLOCKS + 2), np.float64)
     if parts > 1:
         kept = xp.empty((rows, parts), np.int64)
         for_each(code, device, "count_kept", *each_part, kept)
         kept = xp.ascontiguousarray(xp.cumsum(kept, 1))
-    for_each(code, device, "sum_blocks", *each_part, kept, counts, fields, totals)
+    for_each(code, device, "sum_blocks", *each_part, kept, *tables, totals)
     totals = xp.ascontiguousarray(totals.sum(1)) if parts > 1 else totals
-    fields = xp.concatenate((fields, fields[:1]))
-    for_each(code, device, "revise_fits", rows, totals, rows, counts, fields)
-    return counts, fields
+    for_each(code, device, "revise_fits", rows, totals, rows, *tables)
 
 
 def student_negative(device: Gpu, slope: Array, stderr: Array, n: Array) -> Array:

@@ -7,7 +7,7 @@ import numpy as np
 from fastslope._compile.cuda.program import Program
 from fastslope._core.devices import Array
 from fastslope._core.gpu import Gpu
-from fastslope._stats.cuda.correlation import revised
+from fastslope._stats.cuda.correlation import revise
 from fastslope._stats.cuda.select import select_rows
 from fastslope._stats.cuda.statistics import (
     PART,
@@ -17,6 +17,7 @@ from fastslope._stats.cuda.statistics import (
     divide_up,
     for_each,
     program,
+    row_arguments,
     trend_tables,
 )
 
@@ -28,16 +29,14 @@ def fit_program(dtype: Any, uneven: bool = False) -> Program:
 
 
 def summarise(
-    device: Gpu, series: Array, x: Array, quantile: float, pushed: Array
+    device: Gpu, series: Array, x: Array, cutoffs: Array = None, pushed: Array = None
 ) -> tuple[Array, int, int, int]:
     """A few summaries for each row, the number of rows, how many each has, and a row's size."""
     xp, (rows, size) = device.xp, series.shape
-    series, x = xp.ascontiguousarray(series), None if x is None else xp.ascontiguousarray(x)
-    cutoffs = select_rows(device, series, quantile) if quantile < 1 else None
-    code, x_step = fit_program(series.dtype, x is not None), 0 if x is None or len(x) == 1 else size
+    code = fit_program(series.dtype, x is not None)
     parts = max(divide_up(size, PART), 1) + (pushed is not None)
     summaries = xp.empty((rows, parts, SUMMARY), np.float64)
-    arguments = (series, x, x_step, rows, size, parts, cutoffs, pushed, summaries)
+    arguments = (*row_arguments(device, series, x), parts, cutoffs, pushed, summaries)
     for_each(code, device, "summarise_parts", rows * parts * WARP, *arguments)
     while parts > GROUP:
         groups = divide_up(parts, GROUP)
@@ -47,20 +46,23 @@ def summarise(
     return summaries, rows, parts, size
 
 
-def fit(device: Gpu, series: Array, x: Array, quantile: float, correlated: bool = False) -> Tables:
-    tables = fit_rings(device, series, x, quantile, None)
-    if not correlated:
-        return tables
+def fit(
+    device: Gpu,
+    series: Array,
+    x: Array,
+    quantile: float,
+    correlated: bool = False,
+    pushed: Array = None,
+) -> Tables:
+    """With `pushed`, each row is a ring buffer that has taken that many values."""
     series = device.xp.ascontiguousarray(series)
     cutoffs = select_rows(device, series, quantile) if quantile < 1 else None
-    return revised(device, series, x, cutoffs, tables)
-
-
-def fit_rings(device: Gpu, series: Array, x: Array, quantile: float, pushed: Array) -> Tables:
-    """With `pushed`, each row is a ring buffer that has taken that many values."""
-    code, tables = fit_program(series.dtype, x is not None), trend_tables(device, len(series))
-    summaries = summarise(device, series, x, quantile, pushed)
+    code = fit_program(series.dtype, x is not None)
+    tables = trend_tables(device, len(series), correlated)
+    summaries = summarise(device, series, x, cutoffs, pushed)
     for_each(code, device, "write_fits", len(series), *summaries, pushed, *tables)
+    if correlated:
+        revise(device, series, x, cutoffs, pushed, tables)
     return tables
 
 

@@ -66,8 +66,16 @@ def threads_for(size: int) -> int:
     return WARP if size <= 512 else BLOCK
 
 
-def trend_tables(device: Gpu, size: int) -> Tables:
-    return device.xp.empty((2, size), np.int64), device.xp.empty((8, size), np.float64)
+def row_arguments(device: Gpu, series: Array, x: Array) -> tuple[Array, Array, int, int, int]:
+    """The kernel parameters y, x, x_step, rows and size. One row of x may serve all of y's."""
+    contiguous, (rows, size) = device.xp.ascontiguousarray, series.shape
+    if x is None:
+        return contiguous(series), None, 0, rows, size
+    return contiguous(series), contiguous(x), size if len(x) > 1 else 0, rows, size
+
+
+def trend_tables(device: Gpu, size: int, correlated: bool = False) -> Tables:
+    return device.xp.empty((2, size), np.int64), device.xp.empty((8 + correlated, size), np.float64)
 
 
 def as_losses(values: Any) -> tuple[Any, ...]:

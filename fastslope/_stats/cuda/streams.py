@@ -10,8 +10,7 @@ from fastslope._core.atomic import uninterrupted
 from fastslope._core.devices import Array
 from fastslope._core.gpu import Gpu
 from fastslope._core.state import State
-from fastslope._stats.cuda.correlation import revised
-from fastslope._stats.cuda.fits import fit_program, fit_rings, summarise
+from fastslope._stats.cuda.fits import fit, fit_program, summarise
 from fastslope._stats.cuda.select import select_rows
 from fastslope._stats.cuda.statistics import (
     BLOCK,
@@ -19,6 +18,7 @@ from fastslope._stats.cuda.statistics import (
     WARP,
     Tables,
     as_losses,
+    divide_up,
     for_each,
     program,
     trend_tables,
@@ -36,7 +36,7 @@ class _Rows:
     def __init__(self, device: Gpu, kernel: str, rows: Array, *sizes: int) -> None:
         self.device, self.rows, self.pushed = device, rows, device.xp.zeros(len(rows), np.int64)
         threads = WARP if len(rows) <= WARP else BLOCK
-        code, blocks = program("streams.cu", rows.dtype, threads), -(-len(rows) // threads)
+        code, blocks = program("streams.cu", rows.dtype, threads), divide_up(len(rows), threads)
         self.push = code.bind(device, kernel, blocks, rows, self.pushed, len(rows), *sizes)
 
     def count(self) -> int:
@@ -72,7 +72,9 @@ class _Rings(_Rows):
 
 def _refuse_capture(device: Gpu) -> None:
     if device.capturing():
-        raise RuntimeError("a CUDA graph would replay the same x for ever: capture extend instead")
+        raise RuntimeError(
+            "a CUDA graph would replay the same x for ever: push it outside the graph"
+        )
 
 
 class Totals(Store):
@@ -92,7 +94,7 @@ class Totals(Store):
         self._lines.push(*as_losses(value), math.nan if x is None else x)
 
     def extend(self, values: Array, x: Array) -> None:
-        parts = summarise(self.device, values, None if x is None else x[None], 1.0, None)
+        parts = summarise(self.device, values, None if x is None else x[None])
         code = fit_program(values.dtype, x is not None)
         for_each(code, self.device, "append_fits", len(values), *parts, *self._memory)
 
@@ -154,14 +156,8 @@ class Window(Store):
         return select_rows(self.device, self._ys.rows, self.design.quantile)
 
     def trends(self) -> Tables:
-        ys, pushed, xs = self._ys.rows, self._ys.pushed, self.origin and self._xs.rows
-        tables = fit_rings(self.device, ys, xs, self.design.quantile, pushed)
-        if not self.design.correlated:
-            return tables
-        xp, size = self.device.xp, ys.shape[1]
-        slots = (xp.arange(size) + xp.maximum(pushed[:1], size)) % size  # oldest first
-        ys, xs = ys[:, slots], None if xs is None else xs[:, slots]
-        return revised(self.device, ys, xs, self.cutoffs() if self.design.ranked else None, tables)
+        design, ys, xs = self.design, self._ys, self.origin and self._xs.rows
+        return fit(self.device, ys.rows, xs, design.quantile, design.correlated, ys.pushed)
 
     def _state(self) -> State:
         count, to_host = self.count(), self.device.to_host
