@@ -1,7 +1,6 @@
 """The base of the torch optimizers: torch's groups, state and checkpoints, on the core's steps."""
 
 import math
-import operator
 from collections.abc import Callable, Mapping
 from itertools import chain
 from typing import Any, ClassVar
@@ -21,8 +20,8 @@ from fastslope._optim.recipe import Recipe
 from fastslope.torch import _moments
 from fastslope.torch._engine import Engine, list_of, numbered
 from fastslope.torch._hooks import may_be_observed
+from fastslope.torch._watch import parameters_of
 
-_parameters_of = operator.itemgetter("params")
 # These choose among torch's ways to the same result. Ours is fused, and can always be captured.
 _IMPLEMENTATIONS = ("foreach", "fused", "capturable")
 
@@ -182,6 +181,10 @@ class Optimizer(torch.optim.Optimizer):
             maximize=_flag("maximize", group.get("maximize")),
         )
 
+    def _options(self) -> list[tuple[Any, ...]]:
+        """Quick to compare. The core's groups cannot change unless this does."""
+        return [tuple(map(group.get, self._option_keys)) for group in self.param_groups]
+
     def _core_groups(self) -> list[Group]:
         for group in self.param_groups:
             self._respell(group)
@@ -245,7 +248,7 @@ class Optimizer(torch.optim.Optimizer):
         """Checks and copies the parameters' state, and returns the rest for torch to load."""
         states = migrations.upgraded_torch_optimizer(saved["param_groups"], saved["state"])
         groups, loaded = list(map(self._completed, saved["param_groups"], self.param_groups)), {}
-        keys = set(chain(*map(_parameters_of, groups)))
+        keys = set(chain(*map(parameters_of, groups)))
         counts = _moments.count_dtype([states[key] for key in keys if key in states])
         for group, live in zip(groups, self.param_groups, strict=True):
             core_group = self._check(group, -math.inf)  # a schedule can end a hair below zero
