@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import fastslope as fs
+from fastslope._fused import exchange
 from tests.optimizer_oracle import assert_close
 
 torch = pytest.importorskip("torch")
@@ -147,9 +148,15 @@ def test_a_parameter_is_followed_when_its_memory_is_replaced():
     "make",
     [lambda g: g.to_sparse(), lambda g: g.to("meta"), lambda g: g.double(), lambda g: g[:2]],
 )
-def test_an_unsuitable_tensor_is_refused_after_good_ones(make):
+@pytest.mark.parametrize("in_public", [False, True])
+def test_an_unsuitable_tensor_is_refused_after_good_ones(make, in_public, monkeypatch):
+    if in_public:
+        monkeypatch.setattr(torch.Tensor, "__dlpack_c_exchange_api__", None, raising=False)
+        monkeypatch.setattr(exchange, "exporter", exchange.exporter.__wrapped__)
     optimizer = fs.SGD(torch.zeros(3))
     optimizer.step(torch.ones(3))
+    has_interface = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None) is not None
+    assert (optimizer._quick[0]._last_guard.__self__._exchange is not None) == has_interface
     with pytest.raises((TypeError, ValueError), match="grad"):
         optimizer.step(make(torch.ones(3)))
     assert optimizer.steps == 1

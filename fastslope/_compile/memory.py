@@ -85,3 +85,14 @@ def call(typing: Any, function: Any, chunk: Any, argument: Any, sums: Any) -> An
         return context.get_dummy_value()
 
     return types.void(types.int64, *CHUNK.args), generate
+
+
+@intrinsic
+def call_c(typing: Any, function: Any, first: Any, second: Any) -> Any:
+    """Calls the C function at an address with two pointers, and returns its `int`."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        kind = ir.FunctionType(ir.IntType(32), [ir.IntType(64)] * 2)
+        return builder.call(builder.inttoptr(arguments[0], kind.as_pointer()), arguments[1:])
+
+    return types.int32(types.int64, types.int64, types.int64), generate

@@ -9,12 +9,10 @@ import numpy as np
 
 from fastslope._core.devices import Array
 from fastslope._core.interop import is_tensor
-from fastslope._fused import headers
+from fastslope._fused import exchange, headers
 from fastslope._fused.layout import address_of, is_masked_array
 
 Describe = Callable[[Any], tuple[int, Any]]
-
-_EMPTY = 64  # the address of an array that has none, as 0 means that none was given
 
 
 def _numpy(array: Any) -> tuple[int, Any]:
@@ -23,13 +21,13 @@ def _numpy(array: Any) -> tuple[int, Any]:
 
 def _cupy(array: Any) -> tuple[int, Any]:
     form = array.dtype, array.shape, array.strides, array.data.device_id
-    return array.data.ptr or _EMPTY, form
+    return array.data.ptr or headers.EMPTY, form
 
 
 def _tensor(tensor: Any) -> tuple[int, Any]:
     capacity = tensor.untyped_storage().nbytes()  # a storage can shrink under its tensor
     form = tensor.dtype, tensor.shape, tensor.stride(), tensor.device, capacity
-    return tensor.data_ptr() or _EMPTY, form
+    return tensor.data_ptr() or headers.EMPTY, form
 
 
 def _none(_: None) -> tuple[int, Any]:
@@ -70,6 +68,8 @@ class Guard:
         self._all_numpy = set(self._describers) <= {_numpy, _none} and headers.are_as_expected()
         self._addresses = np.array(addresses, np.int64)
         self._addresses_at = address_of(self._addresses)
+        export = set(self._describers) - {_none} == {_tensor} and exchange.exporter()
+        self._exchange = exchange.Exchange(export, items, self._addresses) if export else None
         pinned = self._addresses[:weights].copy()
         cells = [*range(address_of(pinned), address_of(pinned) + 8 * weights, 8), *cells]
         writes = [True] * weights + [writes_inputs] * (len(items) - weights)
@@ -82,16 +82,18 @@ class Guard:
     def check(self, items: tuple[Any, ...]) -> int:
         if self._all_numpy:
             return self._check(self._job, id(items), 0)
-        if list(map(type, items)) != self._types:
+        if not (self._exchange.read(items) if self._exchange else self._read_in_public(items)):
             return headers.DIFFERENT
-        try:
-            addresses, forms = self._read(items)
-        except RuntimeError:  # a sparse tensor has no address; the full check says so
-            return headers.DIFFERENT
-        if forms != self._forms:
-            return headers.DIFFERENT
-        self._addresses[:] = addresses
         return self._check(self._job, 0, self._addresses_at)
+
+    def _read_in_public(self, items: tuple[Any, ...]) -> bool:
+        if list(map(type, items)) != self._types:
+            return False
+        try:
+            self._addresses[:], forms = self._read(items)
+        except RuntimeError:  # a sparse tensor has no address; the full check says so
+            return False
+        return forms == self._forms
 
     def _read(self, items: tuple[Any, ...]) -> Any:
         return zip(*map(operator.call, self._describers, items), strict=True)

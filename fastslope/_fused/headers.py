@@ -17,6 +17,7 @@ from fastslope._compile.jit import jitable, kernel
 from fastslope._compile.memory import pointer, word
 
 SAME, MOVED, DIFFERENT = range(3)
+EMPTY = 64  # the address of an array that has none, as 0 means that none was given
 
 _HEAD = object.__basicsize__  # of any Python object; its last word is the type
 _ITEMS = tuple.__basicsize__
@@ -67,8 +68,18 @@ def records(arrays: Sequence[Any], cells: Sequence[int], writes: Sequence[bool])
 
 
 @jitable
+def item(items: int, index: int) -> int:
+    return word(items + _ITEMS, index)
+
+
+@jitable
+def type_of(instance: int) -> int:
+    return word(instance + _HEAD, -1)
+
+
+@jitable
 def _address_if_alike(array: int, record: int) -> int:
-    if word(array + _HEAD, -1) != word(record, _TYPE):
+    if type_of(array) != word(record, _TYPE):
         return -1
     if word(record, _ITEMSIZE) == 0:
         return 0
@@ -111,10 +122,8 @@ def _check(job: int, items: int, addresses: int) -> int:
     """
     record, outcome, index = word(job, 2), SAME, 0
     while index < word(job, 0):
-        if items:
-            address = _address_if_alike(word(items + _ITEMS, index), record)
-        else:
-            address = word(addresses, index)
+        array = item(items, index) if items else 0
+        address = _address_if_alike(array, record) if array else word(addresses, index)
         cell = pointer(word(record, _CELL), np.int64)
         if address != cell[0]:
             stop = address + word(record, _NBYTES)

@@ -128,8 +128,8 @@ class Runner:
             views.append(view)
             dtypes.append(dtype)
         if self._weights is not None and spans:
-            for index in np.flatnonzero(self._weights.meet(np.array([s[:2] for s in spans]))):
-                raise ValueError(f"{spans[index][2]} overlaps the weights in memory")
+            for which in np.flatnonzero(self._weights.meet(np.array([s[:2] for s in spans]))):
+                raise ValueError(f"{spans[which][2]} overlaps the weights in memory")
         if (shared := first_overlap(written)) is not None:
             raise ValueError(f"{shared[0]} and {shared[1]} overlap, so neither can be written")
         return Checked(given, views, tuple(dtypes))

@@ -73,7 +73,8 @@ class Rate(Saveable):
             checks.real("lr", value, self._least)
             ours = self._device.xp is np and not interop.is_tensor(value)
             return interop.view("lr", value)[0] if ours else None  # type: ignore[index]
-        if value is old and interop.is_tensor(value) and value.data_ptr() == address_of(self._view):
+        seen = value is old and self._view is not None and interop.is_tensor(value)
+        if seen and value.data_ptr() == address_of(self._view):
             return self._view
         array, device = interop.view("lr", value)  # type: ignore[misc]
         if device is not self._device or array.size != 1:

@@ -15,6 +15,8 @@ from fastslope._optim import pipeline
 from fastslope._optim.groups import Group
 from fastslope._optim.recipe import ZERO_GRAD, Recipe, Use
 
+_KEPT_SPARSE_RUNNERS = 8
+
 
 class Stepper:
     """It lasts while the weights stay where they are, and each stays a member of its group.
@@ -75,10 +77,7 @@ class Stepper:
             raise TypeError(f"{self._recipe.rule.owner} moves every row, so it takes no SparseRows")
         first = next((grad for grad in given if grad is not None), self.weights.given[0])
         given = tuple(None if row in sparse else grad for row, grad in enumerate(given))
-        key = (kind, *sparse) if sparse else kind
-        if key not in self.runners:
-            self.runners[key] = self.new_runner(kind, set(sparse))
-        runner: Runner = self.runners[key]
+        runner = self._runner(kind, tuple(sparse))
         if runner.like_the_last(given):
             checked = Checked(given)
         elif self.weights.moved():
@@ -90,6 +89,15 @@ class Stepper:
         parts = [(rows, rows.check(grad, write)) for rows, grad in sparse_runners.items()]
         source = first.values if isinstance(first, SparseRows) else first
         return Call(self, [*parts, (runner, checked)], source)
+
+    def _runner(self, kind: int, sparse: tuple[int, ...]) -> Runner:
+        """Which arrays have sparse gradients may change at every step, and no graph holds those."""
+        kept: dict[Any, Runner] = self.runners.setdefault("sparse", {}) if sparse else self.runners
+        if (key := (kind, sparse) if sparse else kind) not in kept:
+            if sparse and len(kept) == _KEPT_SPARSE_RUNNERS:
+                kept.popitem()
+            kept[key] = self.new_runner(kind, set(sparse))
+        return kept[key]
 
     def _use(self, kind: int, sparse: bool, optional: bool) -> Use:
         replicated = "portion" in self._given

@@ -51,7 +51,7 @@ class Engine:
     def __init__(self, optimizer: Any, old: "Engine | None") -> None:
         self._options: Any = None
         self._groups: list[Group] = optimizer._core_groups()
-        self._needs = list(map(optimizer._needs, self._groups))
+        self._needs = list(map(optimizer._moments_of, self._groups))
         self._active: set[int] = set()  # by id
         self._idle: list[Any] = []
         self._new_state: dict[Any, dict[str, Any]] = {}
@@ -88,10 +88,12 @@ class Engine:
         """
         state, present = optimizer.state.get(p, {}), p.grad is not None
         if present or state or (old is not None and id(p) in old._active):
-            faults = optimizer._faults(p, self._groups[group], state, counts)
+            faults = optimizer._unfit_entries(p, self._groups[group], state, counts)
             if present or not (faults or outgrows_storage(local(p))):
                 label, options = f"parameter {position}", optimizer.param_groups[group]
-                self._new_state[p] = optimizer._made(p, label, options, state, faults, counts)
+                self._new_state[p] = optimizer._new_entries(
+                    p, label, options, state, faults, counts
+                )
                 self._active.add(id(p))
                 return {**state, **self._new_state[p]}
         self._idle.append(p)
@@ -125,13 +127,13 @@ class Engine:
 
     def _follows(self, optimizer: Any) -> bool:
         """Takes up the groups' options and rates, unless they call for other moments."""
-        if optimizer._options() != self._options:
+        if optimizer._option_values() != self._options:
             groups = optimizer._core_groups()
-            if list(map(optimizer._needs, groups)) != self._needs:
+            if list(map(optimizer._moments_of, groups)) != self._needs:
                 return False
             for part in self.parts.values() if groups != self._groups else ():
                 part.configure(groups)
-            options = optimizer._options()
+            options = optimizer._option_values()
             self._groups, self._options = groups, options if _is_immutable(tuple(options)) else None
         for part in self.parts.values():
             part.follow_rates(optimizer.param_groups)
@@ -216,7 +218,7 @@ class Part:
             self._parameters, stepper.members, stepper.weights.given, strict=True
         ):
             if (grad := p.grad) is not None:
-                grad = optimizer._gradient(_mesh.placed_like(p, grad), groups[group])
+                grad = optimizer._usable_gradient(_mesh.placed_like(p, grad), groups[group])
                 grad = sparse_rows(array, grad) if grad.is_sparse else local_reals(grad)
             given.append(grad)
         for p, copy in self._copies.items():

@@ -1,8 +1,6 @@
 """The base of the torch optimizers: torch's groups, state and checkpoints, on the core's steps."""
 
-import math
 from collections.abc import Callable, Mapping
-from itertools import chain
 from typing import Any, ClassVar
 
 import torch
@@ -11,16 +9,16 @@ from fastslope import migrations
 from fastslope._core import checks
 from fastslope._core.atomic import give_lock, uninterrupted
 from fastslope._core.distributed import AllReduce, check_all_reduce
-from fastslope._core.state import Commit, State, together
+from fastslope._core.state import State
 from fastslope._fused.layout import HALVES
 from fastslope._optim import optimizer, pipeline
 from fastslope._optim.averages.base import Average, check_average
 from fastslope._optim.groups import Group
 from fastslope._optim.recipe import Recipe
 from fastslope.torch import _moments
+from fastslope.torch._checkpoints import loading
 from fastslope.torch._engine import Engine, list_of, numbered
 from fastslope.torch._hooks import may_be_observed
-from fastslope.torch._watch import parameters_of
 
 # These choose among torch's ways to the same result. Ours is fused, and can always be captured.
 _IMPLEMENTATIONS = ("foreach", "fused", "capturable")
@@ -66,13 +64,14 @@ class Optimizer(torch.optim.Optimizer):
             options["state_dtype"] = _state_dtype(options["state_dtype"])
         others = {} if self._like else {**rule.defaults, "state_dtype": None}
         defaults = {"lr": rule.default_lr if lr is None else lr, **others, **options}
-        self._check(dict(defaults))
+        self._checked_group(dict(defaults))
         super().__init__(params, defaults)
         self._set_up(average, all_reduce)
 
     def _set_up(self, average: Average | None, all_reduce: AllReduce | None) -> None:
         self._average, self._all_reduce = average, all_reduce
-        self._recipe, self._engine = Recipe(self.core._rule, average), None
+        self._recipe = Recipe(self.core._rule, average)
+        self._engine: Engine | None = None
         torchs = ("maximize", "differentiable", *self._more_keys())
         self._option_keys = (*self.core._rule.defaults, "state_dtype", *torchs)
         give_lock(self, None if average is None else average._lock)
@@ -86,7 +85,7 @@ class Optimizer(torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
             self._respell(param_group)
-            self._check({**self.defaults, **param_group})
+            self._checked_group({**self.defaults, **param_group})
         super().add_param_group(param_group)
         self._share_parameters()
 
@@ -110,17 +109,17 @@ class Optimizer(torch.optim.Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates each parameter that has a gradient, and returns what `closure` returns."""
-        return self._dispatch(closure)
+        return self._dispatch_step(closure)
 
     step.hooked = True  # type: ignore[attr-defined]
 
     @torch.compiler.disable
-    def _dispatch(self, closure: Callable[[], Any] | None) -> Any:
+    def _dispatch_step(self, closure: Callable[[], Any] | None) -> Any:
         if may_be_observed(self):
             return self._observed_step(**({} if closure is None else {"closure": closure}))
-        return self._step(closure)
+        return self._fused_step(closure)
 
-    def _step(self, closure: Callable[[], Any] | None = None) -> Any:
+    def _fused_step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -132,7 +131,7 @@ class Optimizer(torch.optim.Optimizer):
             self._engine = engine
         return loss
 
-    _observed_step = torch.optim.Optimizer.profile_hook_step(_step)
+    _observed_step = torch.optim.Optimizer.profile_hook_step(_fused_step)
 
     # What differs from class to class.
 
@@ -150,7 +149,7 @@ class Optimizer(torch.optim.Optimizer):
             if name in group
         }
 
-    def _gradient(self, grad: Any, group: Group) -> Any:
+    def _usable_gradient(self, grad: Any, group: Group) -> Any:
         """What to step with, dense or sparse."""
         return grad if grad.is_sparse or grad.layout is torch.strided else grad.to_sparse()
 
@@ -163,10 +162,10 @@ class Optimizer(torch.optim.Optimizer):
 
     # From torch's groups and state to the core's.
 
-    def _check(self, group: dict[str, Any], least_lr: float = 0) -> Group:
+    def _checked_group(self, group: dict[str, Any], least_lr: float = 0) -> Group:
         checks.real("lr", group["lr"], least_lr)
         self._first_value(group)
-        self._needs(core_group := self._core_group(group))
+        self._moments_of(core_group := self._core_group(group))
         return core_group
 
     def _core_group(self, group: Mapping[str, Any]) -> Group:
@@ -181,7 +180,7 @@ class Optimizer(torch.optim.Optimizer):
             maximize=_flag("maximize", group.get("maximize")),
         )
 
-    def _options(self) -> list[tuple[Any, ...]]:
+    def _option_values(self) -> list[tuple[Any, ...]]:
         """Quick to compare. The core's groups cannot change unless this does."""
         return [tuple(map(group.get, self._option_keys)) for group in self.param_groups]
 
@@ -190,20 +189,22 @@ class Optimizer(torch.optim.Optimizer):
             self._respell(group)
         return list(map(self._core_group, self.param_groups))
 
-    def _needs(self, group: Group) -> tuple[list[str], str | None]:
+    def _moments_of(self, group: Group) -> tuple[list[str], str | None]:
         """The moments of a group's parameters, by torch's names, and their dtype."""
         names = self._recipe.moments(group.options)
         return [self.moment_names.get(name, name) for name in names], group.state_dtype
 
-    def _faults(self, p: Any, group: Group, state: Mapping[str, Any], counts: Any) -> list[str]:
+    def _unfit_entries(
+        self, p: Any, group: Group, state: Mapping[str, Any], counts: Any
+    ) -> list[str]:
         """The entries of a parameter's state that are missing, or not as kernels need them."""
-        names, dtype = self._needs(group)[0], _moments.moment_dtype(p, group.state_dtype)
+        names, dtype = self._moments_of(group)[0], _moments.moment_dtype(p, group.state_dtype)
         counted = "step" in state or self._keeps_count(p, group)
         miscounted = counted and not _moments.is_count_of(p, state.get("step"), counts)
         wrong = [name for name in names if not _moments.is_moment_of(p, state.get(name), dtype)]
         return ["step"] * miscounted + wrong
 
-    def _made(
+    def _new_entries(
         self, p: Any, label: str, group: State, state: Mapping[str, Any], names: Any, counts: Any
     ) -> State:
         """New tensors for these entries, with the values that they have in `state`, if any."""
@@ -228,61 +229,15 @@ class Optimizer(torch.optim.Optimizer):
     @uninterrupted
     def load_state_dict(self, state_dict: State) -> None:
         """Also takes the state of torch's own class. What does not fit changes nothing."""
-        commits: list[Commit] = []
-
-        # torch would round the moments to the parameters' dtype, so they go around it.
-        def take_state(_: Any, saved: State) -> State | None:
-            sizes = [
-                [len(g["params"]) for g in gs] for gs in (saved["param_groups"], self.param_groups)
-            ]
-            return self._prepare(saved, commits) if sizes[0] == sizes[1] else None  # torch says why
-
-        with (
-            self._lock,
-            self.register_load_state_dict_pre_hook(take_state),
-            self.register_load_state_dict_post_hook(lambda _: together(*commits)(), prepend=True),
-        ):
+        with self._lock, loading(self):
             super().load_state_dict(state_dict)
 
-    def _prepare(self, saved: State, commits: list[Commit]) -> State:
-        """Checks and copies the parameters' state, and returns the rest for torch to load."""
-        states = migrations.upgraded_torch_optimizer(saved["param_groups"], saved["state"])
-        groups, loaded = list(map(self._completed, saved["param_groups"], self.param_groups)), {}
-        keys = set(chain(*map(parameters_of, groups)))
-        counts = _moments.count_dtype([states[key] for key in keys if key in states])
-        for group, live in zip(groups, self.param_groups, strict=True):
-            core_group = self._check(group, -math.inf)  # a schedule can end a hair below zero
-            names = live.get("param_names", group["params"])
-            for key, name, p in zip(group["params"], names, live["params"], strict=True):
-                if given := {n: v for n, v in states.get(key, {}).items() if v is not None}:
-                    loaded[p] = self._loaded(
-                        p, f"parameter {name!r}", group, core_group, given, counts
-                    )
-        commits.append(lambda: self.state.update(loaded))
-        if self._average is not None and "average" in saved:
-            commits.append(self._average._checked(saved["average"]))
-        return {"state": {k: v for k, v in states.items() if k not in keys}, "param_groups": groups}
-
-    def _completed(self, saved: State, live: State) -> State:
+    def _completed_group(self, saved: State, live: State) -> State:
         """Options that a checkpoint lacks, as torch's lack `clip_norm`, stay as they are."""
-        group = dict(saved)
+        group, options = dict(saved), {*self.defaults, *self._option_keys}
         self._respell(group)
-        return {
-            n: v for n, v in live.items() if n in self.defaults or n in self._option_keys
-        } | group
-
-    def _loaded(
-        self, p: Any, label: str, group: State, core_group: Group, given: State, counts: Any
-    ) -> State:
-        """The live tensors stay if they are what is given, as in a load that was made in place."""
-        known = {"step", *(self.moment_names.get(name, name) for name in self.core._rule.moments)}
-        if unknown := given.keys() - known:
-            raise ValueError(f"state has {sorted(unknown)}, so it is of another optimizer")
-        live = self.state.get(p, {})
-        names = [name for name in given if name != "step" or self._keeps_count(p, core_group)]
-        others = [name for name in names if given[name] is not live.get(name)]
-        made = self._made(p, label, group, given, others, counts)
-        return {name: made.get(name, given[name]) for name in names}
+        self._respell(live)
+        return {name: value for name, value in live.items() if name in options} | group
 
     def __getstate__(self) -> dict[str, Any]:
         if self._average is not None and self._average._is_swapped():

@@ -60,8 +60,8 @@ class SGD(Optimizer):
         options = super()._core_options(group)  # a schedule may take the momentum to zero
         return options if group["momentum"] else options | {"nesterov": False}
 
-    def _gradient(self, grad: Any, group: Group) -> Any:
-        grad = super()._gradient(grad, group)
+    def _usable_gradient(self, grad: Any, group: Group) -> Any:
+        grad = super()._usable_gradient(grad, group)
         moves_all = group.options["momentum"] or group.options["weight_decay"]
         return grad.to_dense() if grad.is_sparse and moves_all else grad
 
@@ -94,7 +94,7 @@ class Adagrad(Optimizer):
         super().__init__(**_given(locals()))
         for p, (_, index) in numbered(self.param_groups).items():  # torch's has state at once
             group = self.param_groups[index]
-            self.state[p] = self._made(p, "", group, {}, ("step", "sum"), count_dtype([]))
+            self.state[p] = self._new_entries(p, "", group, {}, ("step", "sum"), count_dtype([]))
 
     def share_memory(self) -> None:
         """Lets other processes update the same sums."""
@@ -107,10 +107,10 @@ class Adagrad(Optimizer):
     def _core_options(self, group: Mapping[str, Any]) -> dict[str, Any]:
         return super()._core_options(group) | {"initial_accumulator_value": 0.0}
 
-    def _gradient(self, grad: Any, group: Group) -> Any:
+    def _usable_gradient(self, grad: Any, group: Group) -> Any:
         if group.options["weight_decay"]:
             return _dense(self, grad, " together with weight_decay")
-        return super()._gradient(grad, group)
+        return super()._usable_gradient(grad, group)
 
 
 class RMSprop(Optimizer):
@@ -155,7 +155,7 @@ class RMSprop(Optimizer):
         rho = checks.real("alpha", group["alpha"], 0, 1, "[)")
         return super()._core_options(group) | {"rho": rho}
 
-    def _gradient(self, grad: Any, group: Group) -> Any:
+    def _usable_gradient(self, grad: Any, group: Group) -> Any:
         return _dense(self, grad)
 
 
@@ -193,7 +193,7 @@ class Adam(Optimizer):
     def _more_keys(self) -> tuple[str, ...]:
         return ("decoupled_weight_decay",)
 
-    def _gradient(self, grad: Any, group: Group) -> Any:
+    def _usable_gradient(self, grad: Any, group: Group) -> Any:
         return _dense(self, grad, "; SparseAdam does")
 
 
@@ -221,8 +221,8 @@ class AdamW(Adam):
     ) -> None:
         super().__init__(**_given(locals()), decoupled_weight_decay=True)
 
-    def _completed(self, saved: State, live: State) -> State:
-        return super()._completed(saved, live) | {"decoupled_weight_decay": True}
+    def _completed_group(self, saved: State, live: State) -> State:
+        return super()._completed_group(saved, live) | {"decoupled_weight_decay": True}
 
 
 class SparseAdam(Optimizer):
@@ -249,10 +249,10 @@ class SparseAdam(Optimizer):
         """To torch's, a group's `weight_decay` means nothing."""
         return super()._core_options(group) | {"weight_decay": 0.0}
 
-    def _gradient(self, grad: Any, group: Group) -> Any:
+    def _usable_gradient(self, grad: Any, group: Group) -> Any:
         if grad.layout is torch.strided:
             raise RuntimeError("SparseAdam does not support dense gradients; Adam does")
-        return super()._gradient(grad, group)
+        return super()._usable_gradient(grad, group)
 
     def state_dict(self) -> State:
         """With plain numbers for counts, as torch's has."""

@@ -41,7 +41,9 @@ class Accumulator(Saveable):
         self.follow(weighting)
         self._memory = buffers, masses
         # With a window, `earlier` is only room to compute the value in.
-        kept = {"snapshots": buffers["snapshots"]} if window else {**buffers, "masses": masses}
+        kept: dict[str, Any] = (
+            {"snapshots": buffers["snapshots"]} if window else {**buffers, "masses": masses}
+        )
         self.parts: dict[str, Part] = {"updates": self.counters, **kept}
         self.operands: dict[str, Any] = {
             "average_settings": address_of(self._settings),
@@ -89,7 +91,7 @@ class Accumulator(Saveable):
         if self._window:
             state["snapshots"] += [np.broadcast_to(a, (self._window, *a.shape)) for a in arrays]
         else:
-            earlier = state.get("earlier", state["recent"]) + arrays
+            earlier = state["earlier" if "earlier" in state else "recent"] + arrays
             state["earlier"] = [np.asarray(array, np.float64) for array in earlier]
             state["recent"] += arrays
         return state | layout.described()
