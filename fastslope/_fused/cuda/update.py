@@ -78,9 +78,8 @@ class Launch:
             sums = (partials, before, totals if number == len(batches) else None)
             kernels = [code.bind(device, "update", grid, *shared, chunk, *sums)]
             if prepared:
-                kernels.insert(
-                    0, code.bind(device, "prepare", -(-len(rows) // code.threads), *shared)
-                )
+                few = -(-len(rows) // code.threads)
+                kernels = [code.bind(device, "prepare", few, *shared), *kernels]
             inputs = Struct(_inputs_dtype(_capacity(len(rows) * width)))
             cells = np.asarray(inputs)["addresses"][0, : len(rows) * width].reshape(-1, width)
             unbroken = rows[-1] - rows[0] == len(rows) - 1  # a slice is much quicker

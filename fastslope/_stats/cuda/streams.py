@@ -161,7 +161,7 @@ class Window(Store):
 
     def _state(self) -> State:
         count, to_host = self.count(), self.device.to_host
-        xs = self.origin and in_order(to_host(self._xs.rows)[0], count)
+        xs = in_order(to_host(self._xs.rows)[0], count) if self.origin else np.empty(0)
         return ring_state(to_host(self._ys.rows), count) | positions_state(xs, self.origin)
 
     @uninterrupted
