@@ -8,6 +8,7 @@ import numpy as np
 
 from fastslope._compile.cuda.program import C_TYPES, Program
 from fastslope._core.devices import Array
+from fastslope._fused.cuda.update_source import statements
 from fastslope._fused.plan import Access, Loop, Plan
 from fastslope._fused.table import Table
 
@@ -38,18 +39,13 @@ def _loop(loop: Loop, noise: Sequence[str]) -> Iterator[str]:
     yield "for (i64 n = thread_in_grid(); n < count * width; n += threads_in_grid()) {"
     yield "if (rows[n / width] < 0) continue;"
     yield "const i64 i = rows[n / width] * width + n % width;"
-    for line in loop.body:
-        if not isinstance(line, Access):
-            yield f"const auto {line.name} = {line.text};"
-            continue
-        operand, dtype, _, value, stores = line
-        element = f"(({C_TYPES[dtype]}*){operand}_at)[{'n' if operand == 'grad' else 'i'}]"
-        rounding = f"noise_at({operand}_key, i)" if line in loop.rounded else "NEAREST"
-        load = f"const {loop.real} {value} = widen({element});"
-        yield f"put({element}, {value}, {rounding});" if stores else load
-    for index, value in enumerate(loop.squares):
-        yield f"sums[{index}] = fma((double){value}, (double){value}, sums[{index}]);"
+    yield from statements(loop, _element, "i", [store.operand for store in loop.rounded])
     yield "}}"
+
+
+def _element(access: Access) -> str:
+    index = "n" if access.operand == "grad" else "i"
+    return f"(({C_TYPES[access.dtype]}*){access.operand}_at)[{index}]"
 
 
 @functools.cache

@@ -1,6 +1,6 @@
 """Spells a plan as the CUDA struct `Work`, which kernels/update.cu runs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from fastslope._compile.cuda.program import C_TYPES
 from fastslope._fused.buffers import ROW_MULTIPLE
@@ -93,20 +93,27 @@ def _struct(number: int, loop: Loop, stochastic: bool) -> Iterator[str]:
     yield "#pragma unroll"
     yield "for (int n = 0; n < D * N; n++) {"
     yield "const int d = n / N, k = n % N;"
+    index = "i + d * THREADS * N + k"
+    yield from statements(loop, lambda access: f"{access.operand}[d].items[k]", index, keyed)
+    yield "}"
+    yield from _moves("store", [access for access in loop.accesses if access.stores])
+    yield "}};"
+
+
+def statements(
+    loop: Loop, element: Callable[[Access], str], index: str, keyed: Collection[str]
+) -> Iterator[str]:
+    """The work on the elements at `index`. Stores to the `keyed` operands round at random."""
     for line in loop.body:
         if not isinstance(line, Access):
             yield f"const auto {line.name} = {line.text};"
         elif line.stores:
-            key = f"noise_at({line.operand}_key, i + d * THREADS * N + k)"
-            noise = key if line.operand in keyed else "NEAREST"
-            yield f"put({line.operand}[d].items[k], {line.value}, {noise});"
+            noise = f"noise_at({line.operand}_key, {index})" if line.operand in keyed else "NEAREST"
+            yield f"put({element(line)}, {line.value}, {noise});"
         else:
-            yield f"const {real} {line.value} = widen({line.operand}[d].items[k]);"
-    for index, value in enumerate(loop.squares):
-        yield f"sums[{index}] = fma((double){value}, (double){value}, sums[{index}]);"
-    yield "}"
-    yield from _moves("store", [access for access in loop.accesses if access.stores])
-    yield "}};"
+            yield f"const {loop.real} {line.value} = widen({element(line)});"
+    for number, value in enumerate(loop.squares):
+        yield f"sums[{number}] = fma((double){value}, (double){value}, sums[{number}]);"
 
 
 def _moves(verb: str, accesses: list[Access]) -> Iterator[str]:
