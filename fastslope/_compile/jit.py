@@ -15,7 +15,8 @@ from fastslope._compile.callees import CalleeCompiler
 F = TypeVar("F", bound=Callable[..., Any])
 
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
-_CALLEE = {**_OPTIONS, "pipeline_class": CalleeCompiler}
+# Unless a callee says otherwise, Numba inlines it whenever its caller is inlined.
+_CALLEE = {**_OPTIONS, "pipeline_class": CalleeCompiler, "forceinline": False}
 INLINED = {**_CALLEE, "forceinline": True}
 
 

@@ -48,6 +48,9 @@ class PlateauScheduler(Stateful):
     """
 
     __slots__ = ("_device", "_direct", "_options", "_ranks", "_rate", "_step", "_test")
+    _direct: bool
+    _step: Any
+    _test: Any
 
     def __init__(
         self,
@@ -182,7 +185,7 @@ class PlateauScheduler(Stateful):
 
     def _attach(self, patience: int, rate: Array) -> None:
         test = self._device.backend("_control.plateau").PlateauTest(self._device, patience, rate)
-        self._step: Any = None  # a direct scheduler binds it to the kernel on first use
+        self._step = None  # a direct scheduler binds it to the kernel on first use
         self._rate, self._test = rate, test
         self._direct = self._device is CPU and self._ranks is None
 

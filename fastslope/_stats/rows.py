@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fastslope._core import checks, frames, inputs
-from fastslope._core.devices import CPU, Array
+from fastslope._core.devices import CPU, Array, Device
 from fastslope._stats.positions import ZERO, Origin, positions
 
 ON_CPU = CPU.backend("_stats.series")  # which has quicker functions for one series
@@ -19,7 +19,8 @@ class Rows:
 
     def __init__(self, name: str, values: Any, axis: int | None, floats: Any = None) -> None:
         """`floats` is `inputs.floats` of the values, if the caller has it."""
-        array, self.device = floats or inputs.floats(name, values)
+        array, device = floats or inputs.floats(name, values)
+        self.device: Device = device
         self.labels: frames.Labels | None = None
         if array.ndim == 1 and axis is None:
             self.series, self.shape, self.axis = array[None], (), 0

@@ -70,7 +70,7 @@ def probability_that_sequence_is_increasing(time_series: Any, *, axis: int | Non
     """
     array, device = found = inputs.floats("time_series", time_series)
     if device is CPU and array.ndim == 1 and axis is None:
-        return ON_CPU.fit_one(array, 1.0)[P_INCREASING]
+        return ON_CPU.increasing_of_one(array)
     rows = Rows("time_series", time_series, axis, found)
     with device.active(time_series):
         _, estimates = device.backend("_stats.series").fit(device, rows.series, None, 1.0)

@@ -83,7 +83,7 @@ def empty_state(design: Design, origin: Origin | None = None) -> State:
     return {**state, "ceilings": np.full(design.series, sys.float_info.max)}
 
 
-def positions_state(positions: np.ndarray, origin: Origin | None) -> State:
+def positions_state(positions: Any, origin: Origin | None) -> State:
     """The part of a state that only a stream with positions has."""
     if origin is None:
         return {}

@@ -67,7 +67,8 @@ class Trend:
     ) -> None:
         fit = (slope, intercept, sigma, stderr, p_decreasing, p_increasing, centre, level)
         self._values: Sequence[Any] = (n, nonfinite, *fit)
-        self._origin, self._labels = ZERO, None
+        self._origin = ZERO
+        self._labels: Labels | None = None
 
     def probability_slope_below(self, threshold: float) -> Any:
         """The probability that the true slope is below `threshold`.

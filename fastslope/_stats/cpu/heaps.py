@@ -46,8 +46,8 @@ def catch_up(heaps: Heaps, ring: np.ndarray, count: int, quantile: float) -> Non
         heaps.sizes[LOWER] = heaps.sizes[UPPER] = 0
         first = count - capacity
     for step in range(first, count):
-        slot = unsigned(step) % unsigned(capacity)
-        put(heaps, np.intp(slot), ring[slot], step >= capacity and not refill, quantile)
+        slot = step % capacity
+        put(heaps, slot, ring[unsigned(slot)], step >= capacity and not refill, quantile)
     heaps.sizes[SEEN] = count
 
 

@@ -21,13 +21,14 @@ from fastslope._stats.cpu.summarise import (
 )
 from fastslope._stats.cpu.tiles import contiguous, for_tiles, position_rows
 from fastslope._stats.cpu.windows import rolling_fit, rolling_quantile, rolling_slope, slopes_of_one
-from fastslope._stats.line import probabilities
+from fastslope._stats.line import estimates, probabilities
 
 __all__ = [
     "count_one",
     "count_stalled",
     "fit",
     "fit_one",
+    "increasing_of_one",
     "probability_negative",
     "rolling_fit",
     "rolling_quantile",
@@ -94,6 +95,10 @@ def fit_one(values: np.ndarray, quantile: float) -> tuple[Any, ...]:
     return _fit_one.builds[values.dtype](values, cutoff)
 
 
+def increasing_of_one(values: np.ndarray) -> float:
+    return _increasing.builds[values.dtype](contiguous(values))
+
+
 def probability_negative(device: Device, slope: np.ndarray, stderr: np.ndarray) -> np.ndarray:
     out = np.empty(slope.size)
     _probability_negative(slope.ravel(), stderr.flatten(), out)
@@ -119,7 +124,7 @@ def _fit(
 ) -> None:
     for row in range(len(tile)):
         values, ceiling = tile[row], cutoffs[row] if len(cutoffs) else LARGEST
-        line = summarise(values, 0.0, ceiling, x[(at + row) % len(x)])
+        line = summarise(values, 0.0, ceiling, x[min(at + row, len(x) - 1)])
         finite = count_finite(values) if len(cutoffs) else int(line.n)
         write_trend(counts, fields, at + row, line, len(values) - finite, 0.0)
 
@@ -132,6 +137,12 @@ def _fit_one(values: np.ndarray, ceiling: float) -> tuple[Any, ...]:
 
 
 @on_values(nogil=True)
+def _increasing(values: np.ndarray) -> float:
+    slope, _, _, stderr = estimates(summarise(values, 0.0, LARGEST, values[:0]), 0.0)
+    return probabilities(slope, stderr)[1]
+
+
+@on_values(nogil=True)
 def _revise(
     tile: np.ndarray,
     x: np.ndarray,
@@ -141,7 +152,7 @@ def _revise(
     fields: np.ndarray,
 ) -> None:
     for row in range(len(tile)):
-        xs = x[(at + row) % len(x)]
+        xs = x[min(at + row, len(x) - 1)]
         ceiling = cutoffs[row] if len(cutoffs) else LARGEST
         correlation.revise(tile[row], xs, 0, ceiling, counts[0, at + row], fields[:, at + row])
 

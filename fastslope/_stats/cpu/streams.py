@@ -33,7 +33,7 @@ class Store(shared.Store):
         super().__init__(device, design)
         self._record, self._linked = np.zeros(1, self.layout), False
         self.address = self._record.ctypes.data
-        self._results = np.empty((10 + design.correlated, design.series))
+        self._results: np.ndarray = np.empty((10 + design.correlated, design.series))
         reader = kernels.trend_reader(design.ranked, design.correlated)
         self._reader = reader if design.fitted else kernels.QUANTILES
         unpack = struct.Struct(f"2q{len(self._results) - 2}d").unpack
@@ -148,14 +148,17 @@ class Store(shared.Store):
             "origin": origin.at if origin else 0,
             **more,
         }
-        kept = dict(zip(self.layout.names, self._record.item(), strict=True))
+        kept = dict(zip(self.layout.names or (), self._record.item(), strict=True))
         filled = tuple((kept | fields).values())
         self._record[0], self._arrays, self.origin = filled, arrays, origin
 
     def _allocate(self, capacity: int, state: State) -> dict[str, np.ndarray]:
         """Pages that no read ever touches cost nothing."""
         design, series = self.design, self.design.series
-        arrays = {"ring": np.empty((series, capacity)), "results": self._results}
+        arrays: dict[str, np.ndarray] = {
+            "ring": np.empty((series, capacity)),
+            "results": self._results,
+        }
         if design.ranked:
             arrays |= heaps.allocate(series, capacity)
             arrays["scratch"] = np.empty(select.SAMPLE + capacity)

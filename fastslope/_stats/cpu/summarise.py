@@ -138,8 +138,9 @@ def write_trend(
 ) -> None:
     """Fills column `at` of the two tables that a `Trend` is made from."""
     counts[0, at], counts[1, at] = line.n, nonfinite
-    for field, value in enumerate(trend_fields(line, origin)):
-        fields[field, at] = value
+    values = trend_fields(line, origin)
+    for field in range(len(values)):
+        fields[field, at] = values[field]
 
 
 def trend_tables(size: int, correlated: bool = False) -> Tables:

@@ -71,7 +71,7 @@ def summary(
     if math.isnan(cutoff):
         cutoff = LARGEST
     if len(ring) <= SHORT:
-        return _summarise_slots(ring, xs, first, end, np.intp(0), len(ring), cutoff)
+        return _summarise_slots(ring, xs, first, end, 0, len(ring), cutoff)
     for column in (FIRST, END):
         old, step = int(nodes[0, column]), first if column == FIRST else end
         _mark_stale(nodes, len(ring), min(old, step), max(old, step))
