@@ -65,7 +65,10 @@ def test_lists(race, name, size):
     race(f"{name}, list of {size:,}", ours, {"dlib": theirs}, target=1, rounds=5)
 
 
-@pytest.mark.parametrize("kind", ["float32", "int64", "strided", "torch", "JAX", "pandas", "gaps"])
+@pytest.mark.parametrize(
+    "kind",
+    ["float32", "int64", "strided", "torch", "JAX", "pandas", "polars", "gaps", "ints", "scalars"],
+)
 def test_other_inputs(race, kind):
     y = series("falling", 30_000)
     given = {
@@ -75,6 +78,9 @@ def test_other_inputs(race, kind):
         "torch": torch.tensor(y),
         "JAX": jnp.asarray(y),
         "pandas": pd.Series(y),
+        "polars": pl.Series(y),
+        "ints": (100 * y).astype(int).tolist(),
+        "scalars": list(y.astype(np.float32)),
         "gaps": np.where(np.arange(len(y)) % 50 == 0, np.nan, y),
     }[kind]
     peers = {"dlib": partial(dlib.count_steps_without_decrease, y.tolist())}

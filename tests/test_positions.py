@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 
 import fastslope as fs
+from fastslope._control.events import event_state, saved_event
 from tests import oracle
 from tests.samples import HARD, hard
 
@@ -107,9 +108,17 @@ def test_bad_positions(x):
         fs.fit([1.0, 2.0, 3.0], x=x)
 
 
-def test_a_fit_to_steps_cannot_predict_a_date():
+def test_a_prediction_needs_the_kind_of_x_that_was_fitted():
     with pytest.raises(TypeError, match=r"^x must be numbers"):
         fs.fit([1.0, 2.0, 3.0]).predict(START)
+    with pytest.raises(TypeError, match=r"^x must be dates"):
+        fs.fit([1.0, 2.0, 3.0], x=DATES[:3]).predict(timedelta(1))
+
+
+def test_a_saved_event_still_predicts(rng):
+    (event,) = fs.PlateauScheduler(1.0, patience=9).extend(np.arange(9) + rng.normal(size=9))
+    assert saved_event(event_state(event)).trend.predict(3) == event.trend.predict(3)
+    assert saved_event(dataclasses.asdict(event)) == event
 
 
 def spaced(kind, size):
@@ -189,7 +198,7 @@ def test_pieces_with_dates_merge(device, rng, split):
 @pytest.mark.parametrize("options", STREAMS)
 @pytest.mark.parametrize(
     ("first", "then"),
-    [(None, 1), (1, None), (1, START), (START, 2.0), (1, np.nan), (1, -np.inf), (1, "2"),
+    [(None, 1), (1, None), (1, START), (START, 2.0), (START, timedelta(1)), (1, np.nan), (1, -np.inf), (1, "2"),
      (START, pd.NaT), (1, [1, 2]), (None, np.nan)],
 )  # fmt: skip
 def test_a_bad_position_changes_no_stream(device, options, first, then):

@@ -195,6 +195,7 @@ def test_two_threads_share_one_object(rng, window):
     for thread in threads:
         thread.join()
     values = running.state_dict()["values"][0]
+    assert running.state_dict()["count"] == 2 * len(y)
     oracle.assert_trend(running.trend(), oracle.fit(values, 0.1))
 
 

@@ -22,10 +22,11 @@ class Origin(NamedTuple):
     """The x that back ends call 0. A float could not tell nearby timestamps apart."""
 
     at: int = 0  # for dates, in seconds since 1970
-    times: bool = False
+    kind: str = "numbers"
 
 
 ZERO = Origin()
+KINDS = {"f": "numbers", "M": "dates", "m": "durations"}  # by NumPy's letters
 
 
 def positions(x: Any, origin: Origin | None = None) -> tuple[Array, Device, Origin]:
@@ -33,15 +34,15 @@ def positions(x: Any, origin: Origin | None = None) -> tuple[Array, Device, Orig
     array, device = inputs.as_array("x", x)
     if array.dtype.kind == "O" and array.size and isinstance(array.flat[0], _TIMES):
         array = _as_times(array)
-    times, at = array.dtype.kind in "Mm", origin.at if origin else 0
-    if times:
+    kind, at = KINDS.get(array.dtype.kind, "numbers"), origin.at if origin else 0
+    if kind != "numbers":
         if np.isnat(array).any():
             raise ValueError(NOT_FINITE)
-        if array.dtype.kind == "M":
+        if kind == "dates":
             at = at if origin or not array.size else int(array.flat[0].astype("M8[s]").view("i8"))
             array = (array - np.datetime64(at, "s")) / _SECOND
         else:
-            array = array / _SECOND - at
+            array = array / _SECOND
     elif device is CPU and array.dtype.kind in "iu" and array.size:
         least = array.min()
         at = at if origin or abs(int(least)) <= 2**52 else int(float(least))
@@ -55,7 +56,7 @@ def positions(x: Any, origin: Origin | None = None) -> tuple[Array, Device, Orig
             array = array - float(at) if at else array
     if device is CPU:
         check_finite(array)
-    return array, device, Origin(at, times)
+    return array, device, Origin(at, kind)
 
 
 def position(x: Any, origin: Origin | None) -> tuple[float, Origin]:
@@ -73,9 +74,11 @@ def position(x: Any, origin: Origin | None) -> tuple[float, Origin]:
 
 def _distance(x: Any, origin: Origin) -> float:
     """The quick way for the usual kinds of position; NaN for any other."""
-    if not origin.times:
+    if origin.kind == "numbers":
         x = int(x) if isinstance(x, np.integer) and not isinstance(x, np.timedelta64) else x
         return x - origin.at if isinstance(x, (float, int)) else math.nan
+    if origin.kind == "durations":
+        return x.total_seconds() if type(x) is datetime.timedelta else math.nan
     if type(x) is datetime.datetime:
         return (_since_1970(x) - datetime.timedelta(0, origin.at)).total_seconds()
     x = x.to_numpy() if isinstance(x, datetime.datetime) and hasattr(x, "to_numpy") else x

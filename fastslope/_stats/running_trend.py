@@ -168,10 +168,7 @@ class RunningTrend(Stream):
 
 
 def _require_alike(earlier: Origin | None, later: Origin | None) -> None:
-    old, new = (
-        "no positions" if origin is None else "dates or times" if origin.times else "numbers"
-        for origin in (earlier, later)
-    )
+    old, new = (origin.kind if origin else "no positions" for origin in (earlier, later))
     if old != new:
         raise ValueError(
             f"x must be of one kind until a reset: earlier values had {old}, and these have {new}"

@@ -11,7 +11,7 @@ from fastslope._core import checks
 from fastslope._core.devices import Array, Device
 from fastslope._core.state import Commit, Saveable, State, saved_array
 from fastslope._stats.line import EMPTY
-from fastslope._stats.positions import LIMIT, Origin
+from fastslope._stats.positions import KINDS, LIMIT, Origin
 
 MAX_HELD = 1_000_000_000  # values in all the windows of one object
 
@@ -87,11 +87,11 @@ def positions_state(positions: Any, origin: Origin | None) -> State:
     """The part of a state that only a stream with positions has."""
     if origin is None:
         return {}
-    return {"positions": positions, "origin": float(origin.at), "times": origin.times}
+    return {"positions": positions, "origin": float(origin.at), "x_kind": origin.kind}
 
 
 def origin_of(state: Mapping[str, Any]) -> Origin | None:
-    return Origin(int(state["origin"]), state["times"]) if "positions" in state else None
+    return Origin(int(state["origin"]), state["x_kind"]) if "positions" in state else None
 
 
 def in_order(ring: np.ndarray, count: int) -> np.ndarray:
@@ -121,8 +121,8 @@ def checked_state(design: Design, state: Mapping[str, Any]) -> State:
         if not np.all(abs(positions) < LIMIT):
             raise ValueError("state is damaged: its positions are not finite")
         at = int(checks.real("state's origin", state["origin"], -(2.0**64), 2.0**64))
-        times = checks.flag("state's times", state["times"])
-        checked |= positions_state(positions, Origin(at, times))
+        kind = checks.choice("state's x_kind", state["x_kind"], KINDS.values())
+        checked |= positions_state(positions, Origin(at, kind))
     if design.totals:
         lines = saved_array("lines", state["lines"], (series, len(EMPTY)), np.float64)
         if not np.all((lines[:, 0] >= 0) & (lines[:, 0] <= count - size)):

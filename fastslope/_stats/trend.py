@@ -64,9 +64,10 @@ class Trend:
         p_increasing: Any,
         centre: Any = math.nan,
         level: Any = math.nan,
+        inflation: Any = None,
     ) -> None:
         fit = (slope, intercept, sigma, stderr, p_decreasing, p_increasing, centre, level)
-        self._values: Sequence[Any] = (n, nonfinite, *fit)
+        self._values: Sequence[Any] = (n, nonfinite, *fit, *[inflation] * (inflation is not None))
         self._origin = ZERO
         self._labels: Labels | None = None
 
@@ -100,8 +101,8 @@ class Trend:
         """
         values, device = self._values, self._device() or CPU
         at, _, origin = positions(x, self._origin)
-        if origin.times and not self._origin.times:
-            raise TypeError("x must be numbers, as the fit's positions were, got dates or times")
+        if origin.kind not in ("numbers", kind := self._origin.kind):
+            raise TypeError(f"x must be {kind}, as the fit's positions were, got {origin.kind}")
         xp = device.xp
         with device.active(x), np.errstate(all="ignore"):
             at = (
@@ -205,6 +206,6 @@ def from_tables(tables: tuple[Array, Array], shape: tuple[int, ...]) -> list[Any
 
 
 def saved_trend(trend: Trend) -> dict[str, Any]:
-    """The arguments of a plain, unlabelled `Trend` that predicts as this one does."""
-    names = [*(field.name for field in fields(Trend)), "centre", "level"]
+    """The arguments of a `Trend` that predicts as this one does, if its x are small numbers."""
+    names = [*(field.name for field in fields(Trend)), "centre", "level", "inflation"]
     return dict(zip(names, trend._values, strict=False))

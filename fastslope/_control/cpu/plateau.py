@@ -9,7 +9,7 @@ from numba import types
 from fastslope._compile.bound import TAKES_VALUE
 from fastslope._compile.entry import Entry, call_kernel, on_values
 from fastslope._compile.jit import jitable
-from fastslope._compile.memory import record, row_at
+from fastslope._compile.memory import pointer, record
 from fastslope._control.plateau import (
     Plateau,
     after_plateau,
@@ -43,12 +43,13 @@ class PlateauTest(streams.Store):
 
     def __init__(self, device: Device, patience: int, rate: np.ndarray) -> None:
         super().__init__(device, window_design(patience))
-        self._rate, self._results = rate, np.empty(DECISION)
+        self._rate = rate
+        self._results: np.ndarray = np.empty(DECISION)
         self._next_test = self._record["next_test"].data
         self._plateaus: list[Plateau] = []
 
     def step(self, loss: float) -> bool:
-        """Whether there is a decision to keep."""
+        """Whether there is a `decision`."""
         return TAKE_LOSS.call(self.address, loss)
 
     def replay(self, losses: np.ndarray) -> None:
@@ -89,18 +90,22 @@ class PlateauTest(streams.Store):
         return {**super()._state(), "steps": self._record["steps"].item(), "done": self.done()}
 
     def _load(self, state: State) -> None:
+        super()._load(state)
+        self._plateaus = []
+
+    def _laid_out(self, state: State, extra: int, **more: Any) -> tuple[Any, dict[str, np.ndarray]]:
         policy = state["policy"]._asdict()
         patience, interval = policy.pop("patience"), policy["interval"]
         tests = max((state["count"] - patience) // interval + 1, 0)
-        self._swap_in(
+        return super()._laid_out(
             state,
+            extra,
             next_test=NEVER if state["done"] else patience + tests * interval,
             steps=state["steps"],
             warmup_left=state["warmup_left"],
             rate=self._rate.ctypes.data,
             **policy,
         )
-        self._plateaus = []
 
 
 def _take_loss(address: int, loss: float) -> bool:
@@ -117,15 +122,12 @@ def _take_loss(address: int, loss: float) -> bool:
 @jitable
 def _decide(test: Any) -> bool:
     test.next_test = test.count + test.interval
-    line = _line_of(test, PLAIN)
+    line = edges.line_of(test, PLAIN)
     if shows_progress(line, test.score, test.least_fall):
         return False
     if test.quantile < 1 and line.n > 2 and _trimmed_progress(test, line.n):
         return False
-    rate, decision = (
-        row_at(test.rate, 0, (1,), np.float64),
-        row_at(test.results, 0, (DECISION,), np.float64),
-    )
+    rate, decision = pointer(test.rate, np.float64), pointer(test.results, np.float64)
     rate[0], stop = after_plateau(rate[0], test.factor, test.min_lr)
     write_line(decision, 0, line)
     decision[STEP], decision[LR], decision[STOP] = test.steps, rate[0], stop
@@ -144,16 +146,11 @@ def _empty(test: Any) -> None:
 
 
 @jitable
-def _line_of(test: Any, row: int) -> Line:
-    return edges.line_of(test, row)
-
-
-@jitable
 def _trimmed_progress(test: Any, finite: float) -> bool:
     """The fit under the last cut-off takes constant time, and mostly settles a clear fall."""
     ceiling = edges.ceiling_of(test, TRIMMED)
     if ceiling < LARGEST:
-        line, fewest = _line_of(test, TRIMMED), int(rank_position(finite, test.quantile)) + 1.0
+        line, fewest = edges.line_of(test, TRIMMED), int(rank_position(finite, test.quantile)) + 1.0
         age = test.count - (line.x0 + line.centre)
         worst = least_favourable(line, fewest, max(age, test.capacity - age))
         if line.n >= fewest and shows_progress(worst, test.score, test.least_fall):
@@ -161,7 +158,7 @@ def _trimmed_progress(test: Any, finite: float) -> bool:
     cutoff = stream_kernels.cutoff(test, 0)
     if cutoff != ceiling:
         edges.start_over(test, TRIMMED, cutoff)
-    return shows_progress(_line_of(test, TRIMMED), test.score, test.least_fall)
+    return shows_progress(edges.line_of(test, TRIMMED), test.score, test.least_fall)
 
 
 def _restart(address: int) -> bool:

@@ -29,8 +29,8 @@ from fastslope._stats.line import Line, Sums, from_sums, merge, to_sums
 
 STRIDE = 32
 # A row of `edges`: the count at which its core ends, and up to which `RIGHT` has been summed; the
-# ceiling above which values are left out; the reference line;
-# the sums of the core and its right edge; and for each step, those of the left.
+# ceiling above which values are left out; the reference line; the sums of the core and its right
+# edge; and for each step, those of the left.
 END, SUMMED, CEILING, X0, Y0, SLOPE, RIGHT = range(7)
 SUMS = len(Sums._fields)
 LEFTS = RIGHT + SUMS
@@ -63,7 +63,7 @@ def start_over(store: Any, row: int, ceiling: float) -> None:
     edge[END], edge[CEILING] = -STRIDE, ceiling
 
 
-@inlined
+@jitable
 def line_of(store: Any, row: int) -> Line:
     """Rows of `edges` beyond the number of series are further fits to the last series."""
     count, edge = store.count, _edge_of(store, row)

@@ -53,9 +53,9 @@ def _push_at(address: int, y: float, x: float) -> bool:
 
 @on_values(layout="A")
 def extend(values: np.ndarray, xs: np.ndarray, address: int) -> bool:
-    """As pushes would, so that both give the same bits. True if there is no room for them all."""
+    """As pushes would, so that both give the same bits. It declines as `_push` does."""
     store, size = record(address, STORE), values.shape[1]
-    if (store.count + size > store.limit and not store.fold) or (store.xs and len(xs) < size):
+    if (store.count + size > store.limit and not store.fold) or (store.xs != 0) != (len(xs) > 0):
         return True
     start = 0 if store.lines else max(size - store.capacity, 0)
     store.count += start

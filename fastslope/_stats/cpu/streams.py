@@ -32,7 +32,7 @@ class Store(shared.Store):
     def __init__(self, device: Device, design: Design) -> None:
         super().__init__(device, design)
         self._record, self._linked = np.zeros(1, self.layout), False
-        self.address = self._record.ctypes.data
+        self.address, self._count = self._record.ctypes.data, self._record["count"].data
         self._results: np.ndarray = np.empty((10 + design.correlated, design.series))
         reader = kernels.trend_reader(design.ranked, design.correlated)
         self._reader = reader if design.fitted else kernels.QUANTILES
@@ -42,12 +42,13 @@ class Store(shared.Store):
         self._arrays: dict[str, np.ndarray] = {}
 
     def push(self, value: Any, x: float | None) -> None:
-        if type(value) is float:
-            entry, point = (kernels.PUSH, (value,)) if x is None else (kernels.PUSH_AT, (value, x))
-            if not entry.call(self.address, *point):
-                return
-            value = np.array([value])
-        self.extend(value[:, None], None if x is None else np.array([x]))
+        if type(value) is not float:
+            self.extend(value[:, None], None if x is None else np.array([x]))
+            return
+        entry, point = (kernels.PUSH, (value,)) if x is None else (kernels.PUSH_AT, (value, x))
+        while entry.call(self.address, *point):
+            self._require_positions(x is not None)
+            self.make_room()
 
     def push_at(self, value: float, x: Any) -> bool:
         """Whether it could be done with no more ado."""
@@ -58,20 +59,26 @@ class Store(shared.Store):
     def extend(self, values: np.ndarray, x: np.ndarray | None) -> None:
         xs = _NO_POSITIONS if x is None else np.array(x)
         values = values if values.flags.aligned else values.copy()
-        if kernels.extend(values, xs, self.address):
+        while kernels.extend(values, xs, self.address):
+            self._require_positions(x is not None)
             self.make_room(values.shape[1])
-            if kernels.extend(values, xs, self.address):
-                raise RuntimeError("another thread changed this stream at the same time")
+
+    def _require_positions(self, given: bool) -> None:
+        if given != (self.origin is not None):
+            raise RuntimeError("another thread changed this stream's kind of x during a push")
 
     def make_room(self, extra: int = 1) -> None:
-        """For that many more steps."""
+        """For that many more steps. The caller tries again until there is."""
         if self.design.totals:
             self._record["fold"] = kernels.FOLD.address
         elif self.count() + extra > self._record["limit"].item():
-            self._swap_in(self._state(), extra)
+            old, state = self._arrays, self._state()
+            fields, arrays = self._laid_out(state, extra)
+            if self._arrays is old and self._count[0] == state["count"]:  # no other thread was here
+                self._record[0], self._arrays = fields, arrays
 
     def count(self) -> int:
-        return self._record["count"].item()
+        return self._count[0]
 
     def clear(self, origin: Any = None) -> None:
         if origin is not None or kernels.CLEAR.call(self.address):
@@ -115,10 +122,11 @@ class Store(shared.Store):
         return {**state, "ceilings": np.full(self.design.series, LARGEST)}
 
     def _load(self, state: State) -> None:
-        self._swap_in(state)
+        (fields, arrays), origin = self._laid_out(state, 0), shared.origin_of(state)
+        self._record[0], self._arrays, self.origin = fields, arrays, origin
 
-    def _swap_in(self, state: State, extra: int = 0, **more: Any) -> None:
-        """With room for `extra` further steps, and `more` fields of the record."""
+    def _laid_out(self, state: State, extra: int, **more: Any) -> tuple[Any, dict[str, np.ndarray]]:
+        """A record with `more` fields, and its arrays, which have room for `extra` steps."""
         design, origin = self.design, shared.origin_of(state)
         count, values = state["count"], state["values"]
         if design.totals:
@@ -130,6 +138,7 @@ class Store(shared.Store):
         shared.as_ring(values, count - folded, arrays["ring"])
         if origin is not None:
             arrays["xs"] = shared.as_ring(state["positions"], count - folded, np.empty(capacity))
+        edge_rows, edge_size = arrays["edges"].shape if "edges" in arrays else (0, 0)
         fields = {
             **dict.fromkeys(ARRAYS.split(), 0),
             **{name: array.ctypes.data for name, array in arrays.items()},
@@ -140,17 +149,15 @@ class Store(shared.Store):
             "series": design.series,
             "stride": edges.stride_for(design.window),
             "leaves": tree.leaves_for(capacity),
-            **dict(
-                zip(("edge_rows", "edge_size"), np.shape(arrays.get("edges", ())), strict=False)
-            ),
+            "edge_rows": edge_rows,
+            "edge_size": edge_size,
             "altered": origin is not None or capacity > least,
             "quantile": design.quantile,
             "origin": origin.at if origin else 0,
             **more,
         }
         kept = dict(zip(self.layout.names or (), self._record.item(), strict=True))
-        filled = tuple((kept | fields).values())
-        self._record[0], self._arrays, self.origin = filled, arrays, origin
+        return tuple((kept | fields).values()), arrays
 
     def _allocate(self, capacity: int, state: State) -> dict[str, np.ndarray]:
         """Pages that no read ever touches cost nothing."""
