@@ -198,8 +198,8 @@ def test_pieces_with_dates_merge(device, rng, split):
 @pytest.mark.parametrize("options", STREAMS)
 @pytest.mark.parametrize(
     ("first", "then"),
-    [(None, 1), (1, None), (1, START), (START, 2.0), (START, timedelta(1)), (1, np.nan), (1, -np.inf), (1, "2"),
-     (START, pd.NaT), (1, [1, 2]), (None, np.nan)],
+    [(None, 1), (1, None), (1, START), (START, 2.0), (START, timedelta(1)), (START, pd.NaT),
+     (1, np.nan), (1, -np.inf), (1, "2"), (1, [1, 2]), (None, np.nan)],
 )  # fmt: skip
 def test_a_bad_position_changes_no_stream(device, options, first, then):
     running = fs.RunningTrend(**options, device=device)
