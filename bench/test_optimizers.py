@@ -93,11 +93,13 @@ def test_average(race, kind, size):
     )
 
 
-def test_bfloat16_moments(race):
+@pytest.mark.parametrize("run", [1, 2, 3])
+def test_bfloat16_moments(race, run):
     weights, grads = arrays([SIZES["3e7"]], 0), arrays([SIZES["3e7"]], 1)
     field = contestants("AdamW", weights, grads)
     step = functools.partial(fs.AdamW(weights[0], LR, state_dtype="bfloat16").step, grads[0])
-    race("AdamW, bfloat16 moments, 3e7 weights", step, checked(step, weights, field), target=1.35)
+    label = f"AdamW, bfloat16 moments, 3e7 weights, run {run}"
+    race(label, step, checked(step, weights, field), target=1.35)
 
 
 @pytest.mark.parametrize("held_as", ["arrays", "tensors"])

@@ -76,7 +76,7 @@ def test_an_optimizers_average_resumes_and_finds_its_parameters():
             optimizer.load_state_dict(state)
         if batch == 3:
             model, optimizer = pickle.loads(pickle.dumps((model, optimizer)))
-    for weights in (model, model.parameters(), dict(model.named_parameters()), None):
+    for weights in (model, model.parameters(), model.state_dict(), None):
         with optimizer.average.swapped(weights):
             torch.testing.assert_close(list(model.parameters()), list(theirs.parameters()))
     torch.testing.assert_close(optimizer.average.value[-1], theirs.module[3].weight)

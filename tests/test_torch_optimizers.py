@@ -338,6 +338,18 @@ def test_a_captured_step_of_two_groups_with_clipping_follows_tensor_rates(cuda, 
     assert runs[0][2].grad_norm == pytest.approx(45**0.5)
 
 
+def test_parameters_on_two_devices_share_one_norm(cuda, monkeypatch):
+    _, to_device, _ = cuda_torch(cuda, monkeypatch)
+    there, here = to_device(torch.zeros(1)), torch.zeros(1)
+    there.grad, here.grad = to_device(torch.tensor([3.0])), torch.tensor([4.0])
+    if cuda.kind == "emulated":
+        monkeypatch.setattr(type(there), "device", torch.device("cuda:0"))
+    optimizer = ft.SGD([there, here], 1.0, clip_norm=1.0)
+    for _ in range(2):
+        optimizer.step()
+    assert [there.item(), here.item(), optimizer.grad_norm] == pytest.approx([-1.2, -1.6, 5])
+
+
 def test_follows_what_loops_do_to_an_optimizer():
     runs = both("AdamW")
     for model, optimizer in runs:

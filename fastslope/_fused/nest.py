@@ -86,12 +86,16 @@ class Structure:
             return [(field, f".{field}") for field in self.form._fields]
         return [(key, f"[{key!r}]") for key in self.keys]
 
+    @functools.cached_property
+    def _spellings(self) -> list[str]:
+        return ["".join(spelling for _, spelling in route) for route in self._routes]
+
     @property
     def paths(self) -> list[str]:
         return ["/".join(str(key) for key, _ in route) for route in self._routes]
 
     def label(self, name: str, index: int) -> str:
-        return name + "".join(spelling for _, spelling in self._routes[index])
+        return name + self._spellings[index]
 
     def items(self, name: str, value: Any) -> tuple[Any, ...]:
         """The arrays of another value of this structure. None stands for all arrays below it."""

@@ -14,10 +14,12 @@ def announce_writes(tensors: Sequence[Any]) -> None:
 
 
 def outgrows_storage(tensor: Any) -> bool:
-    if str(tensor.layout) != "torch.strided" or not tensor.numel() or is_sharded(tensor):
+    if tensor.layout is not sys.modules["torch"].strided or is_sharded(tensor):
         return False
-    reach = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-    needed = (tensor.storage_offset() + reach + 1) * tensor.element_size()
+    reach = count = tensor.numel()
+    if count and not tensor.is_contiguous():
+        reach = 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
+    needed = count and (tensor.storage_offset() + reach) * tensor.itemsize
     return bool(needed > tensor.untyped_storage().nbytes())
 
 

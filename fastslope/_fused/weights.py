@@ -45,6 +45,8 @@ def _is_copy(view: Array, value: Any) -> bool:
 
 def span(array: Array) -> tuple[int, int]:
     """The array's first byte, and the one after its last."""
+    if array.flags.forc:
+        return (start := address_of(array)), start + array.nbytes
     reaches = [(n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True)]
     start = address_of(array) + sum(reach for reach in reaches if reach < 0)
     return start, start + sum(map(abs, reaches)) + array.itemsize

@@ -55,5 +55,5 @@ def matched(paths: Sequence[str], patterns: Patterns) -> list[tuple[str, ...]]:
 
 def overridden(group: Group, patterns: Patterns, match: Sequence[str]) -> Group:
     """Where patterns set the same option, the last one counts."""
-    options = {**group.options, **{n: v for pattern in match for n, v in patterns[pattern].items()}}
-    return group._replace(lr_scale=options.pop("lr_scale", 1.0), options=options)
+    own = {name: value for pattern in match for name, value in patterns[pattern].items()}
+    return group._replace(lr_scale=own.pop("lr_scale", 1.0), options={**group.options, **own})

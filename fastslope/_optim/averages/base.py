@@ -182,7 +182,7 @@ class Average(Stateful):
                 self._settle(Layout.of("weights", structure, arrays), arrays)
             weights = list(weights) if isinstance(weights, Iterator) else weights
             found = own if weights is None else Structure.of("weights", self._nest(weights))[1]
-            if set(map(id, own)) <= set(map(id, found)):
+            if set(map(_identity, own)) <= set(map(_identity, found)):
                 return self._accumulator.layout, own
         elif weights is None:
             raise TypeError("swapped needs the weights, as this average belongs to no optimizer")
@@ -278,6 +278,11 @@ class Average(Stateful):
             structure, of_tensors = Structure.of("nest", nest, is_not_averaged)[0], self._of_tensors
             self._settle(Layout(structure, self._accumulator.layout.slots, device_named(device)))
             self._settled, self._of_tensors = False, of_tensors
+
+
+def _identity(array: Any) -> int:
+    """A module's `state_dict()` holds other tensors on the same memory."""
+    return local(array).data_ptr() if is_tensor(array) else id(array)
 
 
 def check_average(average: Any) -> None:
