@@ -113,7 +113,7 @@ def test_many_rows_round_as_a_dense_step_does(device, rng):
             IndexError,
             r"grad\[1\].indices holds 4, out of range for 4 rows",
         ),
-        ([-1, 0], np.ones((2, 3)), IndexError, "holds -1"),
+        ([-1, 0], np.ones((2, 3)), ValueError, "holds -1"),
         (np.uint64([2**63, 0]), np.ones((2, 3)), IndexError, "out of range"),
         ([0.0, 1.0], np.ones((2, 3)), TypeError, "must be integers"),
         ([True, False], np.ones((2, 3)), TypeError, "must be integers"),

@@ -37,6 +37,10 @@ class SparseElements(SparseRows):
     """The same for single elements, counted in the order of the array's memory."""
 
 
+class OutOfRange(ValueError, IndexError):
+    """Bad input, as everywhere here, and what indexing the array would raise."""
+
+
 class _Checked(NamedTuple):
     indices: Array
     values: Array
@@ -107,5 +111,5 @@ def _checked_indices(label: str, given: Any, ours: Device, rows: int) -> Array:
         on_host = device.to_host(indices)
         for end in (int(on_host.min()), int(on_host.max())):
             if not 0 <= end < rows:
-                raise IndexError(f"{label} holds {end:,}, out of range for {rows:,} rows")
+                raise OutOfRange(f"{label} holds {end:,}, out of range for {rows:,} rows")
     return indices
