@@ -1,4 +1,4 @@
-"""The ways of running a problem. Each returns its final full-data loss and the steps it took."""
+"""The ways of training a problem. Each returns its final loss and the steps that it took."""
 
 import itertools
 import math
@@ -6,137 +6,166 @@ from collections import deque
 from typing import NamedTuple
 
 import dlib
-import numba
-import numpy as np
+import prodigyopt
 import schedulefree
 import torch
 
 import fastslope as fs
 
-REFERENCE_STEPS = 10_000
-BUDGET = 2 * REFERENCE_STEPS
+WARMUP = 0.05  # of the steps
 EPOCH = 100  # steps whose mean loss ReduceLROnPlateau sees
+WEIGHT_DECAY = 0.01
 OPTIMIZERS = {
     "SGD": lambda weights, lr: fs.SGD(weights, lr=lr, momentum=0.9),
     "Adam": lambda weights, lr: fs.Adam(weights, lr=lr),
+    "AdamW": lambda weights, lr: fs.AdamW(weights, lr=lr, weight_decay=WEIGHT_DECAY),
 }
+
+
+class Setting(NamedTuple):
+    problem: object
+    optimizer: str
+    lr: float
+    steps: int  # of the reference
+    seed: int = 0
 
 
 class Result(NamedTuple):
     loss: float
     steps: int
-    stopped: bool = False  # by its own decision
 
 
-FAILED = Result(math.inf, BUDGET)
-
-
-def training(problem, kind, lr, seed, steps=BUDGET):
-    """An optimizer, and the numbered losses of the steps that it takes."""
-    optimizer = OPTIMIZERS[kind](problem.initial_weights(seed), lr)
-
-    def losses():
-        for loss, grad in itertools.islice(problem.batches(optimizer.weights, seed), steps):
-            optimizer.step(grad)
-            yield loss
-
-    return optimizer, enumerate(losses(), 1)
-
-
-def cosine(problem, kind, lr, seed):
-    optimizer, losses = training(problem, kind, lr, seed, REFERENCE_STEPS)
-    for step, loss in losses:
-        if not math.isfinite(loss):
-            return FAILED
-        optimizer.lr = lr * (1 + math.cos(math.pi * step / REFERENCE_STEPS)) / 2
-    return Result(problem.full_loss(optimizer.weights), step)
-
-
-def autopilot(problem, kind, lr, seed):
-    optimizer, losses = training(problem, kind, lr, seed)
-    pilot = fs.Autopilot(optimizer)
-    for step, loss in losses:  # noqa: B007
-        pilot.step(loss)
-        if pilot.done:
+def train(setting, weights, update, most=None):
+    """Calls `update(step, loss, grad)`, with steps counted from 1, until it returns true."""
+    batches = itertools.islice(
+        setting.problem.batches(weights, setting.seed), most or setting.steps
+    )
+    for step, (loss, grad) in enumerate(batches, 1):
+        if update(step, loss, grad):
             break
-    return Result(problem.full_loss(optimizer.weights), step, pilot.done)
+    return step
 
 
-def dlib_rule(problem, kind, lr, seed):
+def scheduled(setting, rate):
+    """`rate(step, loss)` gives the rate of each step, or None to stop."""
+    weights = setting.problem.initial_weights(setting.seed)
+    optimizer = OPTIMIZERS[setting.optimizer](weights, setting.lr)
+
+    def update(step, loss, grad):
+        if not math.isfinite(loss) or (lr := rate(step, loss)) is None:
+            return True
+        optimizer.lr = lr
+        optimizer.step(grad)
+        return False
+
+    steps = train(setting, weights, update)
+    return Result(setting.problem.full_loss(weights), steps)
+
+
+def warm_up(setting, step):
+    return min(step / (WARMUP * setting.steps), 1)
+
+
+def linear_share(setting, step):
+    return min(warm_up(setting, step), (setting.steps + 1 - step) / (1 - WARMUP) / setting.steps)
+
+
+def linear(setting):
+    return scheduled(setting, lambda step, _: setting.lr * linear_share(setting, step))
+
+
+def cosine(setting):
+    def rate(step, _):
+        return setting.lr * (1 + math.cos(math.pi * (step - 1) / setting.steps)) / 2
+
+    return scheduled(setting, rate)
+
+
+def piloted(setting, budget=None, finish_at=None):
+    weights = setting.problem.initial_weights(setting.seed)
+    optimizer = OPTIMIZERS[setting.optimizer](weights, setting.lr)
+    pilot = fs.Autopilot(optimizer, steps=budget)
+
+    def update(step, loss, grad):
+        optimizer.step(grad)
+        pilot.step(loss)
+        if step == finish_at:
+            pilot.finish(2 * setting.steps - step)
+        return pilot.done
+
+    steps = train(setting, weights, update, 2 * setting.steps)
+    return Result(setting.problem.full_loss(weights), steps)
+
+
+def with_budget(setting):
+    return piloted(setting, budget=setting.steps)
+
+
+def told_to_finish(setting):
+    return piloted(setting, finish_at=3 * setting.steps // 2)
+
+
+def dlib_rule(setting):
     """The defaults of dlib's trainer, tested every 50 steps, with no file to roll back to."""
-    optimizer, losses = training(problem, kind, lr, seed)
-    window = deque(maxlen=2000)
+    window, lr = deque(maxlen=2000), setting.lr
     counts = (dlib.count_steps_without_decrease, dlib.count_steps_without_decrease_robust)
-    for step, loss in losses:
-        if not math.isfinite(loss):
-            return FAILED
+
+    def rate(step, loss):
+        nonlocal lr
         window.append(loss)
         if step % 50 == 0 and all(count(list(window)) >= window.maxlen for count in counts):
-            optimizer.lr *= 0.1
-            if optimizer.lr < 1e-5:
-                break
+            lr *= 0.1
             for _ in range(600):
                 window.popleft()
-    return Result(problem.full_loss(optimizer.weights), step, optimizer.lr < 1e-5)
+        return lr
+
+    return scheduled(setting, rate)
 
 
-def reduce_on_plateau(problem, kind, lr, seed, patience=10):
-    """It has no stop, so the run ends when the rate is too small to matter."""
-    optimizer, losses = training(problem, kind, lr, seed)
-    stand_in = torch.optim.SGD([torch.zeros(1)], lr=lr)
-    scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(stand_in, patience=patience)
-    total = 0.0
-    for step, loss in losses:
-        total += loss
+def reduce_on_plateau(setting):
+    stand_in = torch.optim.SGD([torch.zeros(1)], lr=setting.lr)
+    scheduler, losses = torch.optim.lr_scheduler.ReduceLROnPlateau(stand_in), []
+
+    def rate(step, loss):
+        losses.append(loss)
         if step % EPOCH == 0:
-            if not math.isfinite(total):
-                return FAILED
-            scheduler.step(total / EPOCH)
-            optimizer.lr, total = stand_in.param_groups[0]["lr"], 0.0
-            if optimizer.lr < 1e-6:
-                break
-    return Result(problem.full_loss(optimizer.weights), step)
+            scheduler.step(sum(losses[-EPOCH:]) / EPOCH)
+        return stand_in.param_groups[0]["lr"]
+
+    return scheduled(setting, rate)
 
 
-@numba.njit(cache=True, error_model="numpy")
-def schedule_free_step(y, z, squares, grad, lr, step, adam):
-    """Stands in for the package, which is slow on arrays this small."""
-    single = np.float32
-    correction, share = single(1 / (1 - 0.999**step)), single(1 / step)
-    for i in range(len(y)):
-        move = single(lr) * grad[i]
-        if adam:
-            square = single(0.999) * squares[i] + single(0.001) * grad[i] * grad[i]
-            squares[i] = max(square, single(1e-30))
-            move /= np.sqrt(squares[i] * correction) + single(1e-8)
-        y[i] += share * (z[i] - y[i]) + move * (single(0.9) * (single(1) - share) - single(1))
-        z[i] -= move
+def with_torch(setting, make, share=None):
+    weights = setting.problem.initial_weights(setting.seed)
+    parameter = torch.from_numpy(weights)
+    optimizer = make([parameter])
+    group = optimizer.param_groups[0]
+    lr = group["lr"]
+    getattr(optimizer, "train", lambda: None)()
+
+    def update(step, loss, grad):
+        if share:
+            group["lr"] = lr * share(setting, step)
+        parameter.grad = torch.tensor(grad)
+        optimizer.step()
+        return not math.isfinite(loss)
+
+    steps = train(setting, weights, update)
+    getattr(optimizer, "eval", lambda: None)()
+    return Result(setting.problem.full_loss(weights), steps)
 
 
-def schedule_free(problem, kind, lr, seed, steps=BUDGET):
+def prodigy(setting):
+    """It takes no rate. It has the reference's schedule, and the options advised for a warm-up."""
+    options = {"weight_decay": WEIGHT_DECAY, "safeguard_warmup": True, "use_bias_correction": True}
+    return with_torch(setting, lambda p: prodigyopt.Prodigy(p, **options), linear_share)
+
+
+def schedule_free(setting):
     """Its momentum does not lengthen SGD's steps, so there it gets ten times the rate."""
-    y = problem.initial_weights(seed)
-    z, squares, adam = y.copy(), np.zeros_like(y), kind == "Adam"
-    for step, (loss, grad) in zip(range(1, steps + 1), problem.batches(y, seed), strict=False):
-        if not math.isfinite(loss):
-            return FAILED
-        schedule_free_step(y, z, squares, grad, lr if adam else 10 * lr, step, adam)
-    return Result(problem.full_loss(y + (1 - 1 / 0.9) * (z - y)), steps)
-
-
-def check_schedule_free(problem):
-    """The package itself gives the same loss."""
-    for kind, make, lr in (
-        ("SGD", schedulefree.SGDScheduleFree, 0.1),
-        ("Adam", schedulefree.AdamWScheduleFree, 0.01),
-    ):
-        weights = problem.initial_weights(0)
-        parameter = torch.from_numpy(weights)
-        optimizer = make([parameter], lr=lr)
-        optimizer.train()
-        for _, grad in itertools.islice(problem.batches(weights, 0), 200):
-            parameter.grad = torch.from_numpy(grad)
-            optimizer.step()
-        optimizer.eval()
-        ours = schedule_free(problem, kind, 0.01, 0, steps=200).loss
-        assert math.isclose(ours, problem.full_loss(weights), rel_tol=1e-4), kind
+    options = {"lr": setting.lr, "warmup_steps": int(WARMUP * setting.steps)}
+    if setting.optimizer == "SGD":
+        options["lr"] *= 10
+        return with_torch(setting, lambda p: schedulefree.SGDScheduleFree(p, **options))
+    options["weight_decay"] = WEIGHT_DECAY
+    return with_torch(setting, lambda p: schedulefree.AdamWScheduleFree(p, **options))

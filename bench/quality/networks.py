@@ -34,12 +34,8 @@ class Network:
         jax.eval_shape(functools.partial(self._loss, weights), *self._held_out)
         return weights.arrays
 
-    @functools.cache  # noqa: B019
-    def _initial(self, seed):
-        return ravel_pytree(self._made(seed))[0]
-
     def initial_weights(self, seed):
-        return np.array(self._initial(seed))
+        return np.array(ravel_pytree(self._made(seed))[0])
 
     def batches(self, weights, seed):
         """Endless (loss, gradient) pairs, at the weights as they then are."""
@@ -155,7 +151,7 @@ def burgers():
 
 
 def bert():
-    """A public pretrained BERT learns the subject of twelve words' worth of a fortune."""
+    """A public pretrained BERT learns the subject of a fortune from eleven tokens."""
     from huggingface_hub import hf_hub_download
     from safetensors.numpy import load_file
     from tokenizers import BertWordPieceTokenizer
@@ -240,4 +236,5 @@ DEVELOPMENT = (
     burgers,
     bert,
 )
+# No rule or threshold has been changed in the light of these.
 HELD_ASIDE = (post_norm_transformer, row_reader, residual, tuned_classifier)

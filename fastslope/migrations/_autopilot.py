@@ -25,23 +25,19 @@ def from_format_1(old: Mapping[str, Any]) -> dict[str, Any]:
         "restarts": schedule["restarts"],  # all used, so no search discards its training
         "phase": "done" if old["done"] else "warmup" if seen < schedule["warmup"] else "train",
         **{name: old[name] for name in ("steps", "began", "events", "detector")},
-        **{name: old[name] for name in ("validations", "best_validation")},
         "deadline": 2**53,
         "searched": False,
         "may_retry": False,
         "drops": schedule["drops"],
-        "floor": schedule["floor"] or 0.0,
-        "set_rate": lr,
-        "first_window": math.inf,
-        "validated": nothing,
-        "validated_at": old["steps"],
-        "improvement_due": 0,
-        "schedule": {"peak": lr, "ramp_from": 0, "ramp_to": 0, "first_share": 1, "last_share": 1},
-        "search": {"budget": 0, "spent": 0, "centre": lr, "fine": False, "rung": 0}
-        | dict.fromkeys(("rungs", "scores", "errors", "losses", "first_losses"), nothing)
-        | {"limit": math.inf},
-        "progress": {"block": record["block"], "levels": nothing, "blocks": 0}
-        | {"first_losses": first_losses, "wanted": int(not known_start), "best": math.inf},
+        "latest": record["block"],
+        "rate": {"peak": lr, "floor": schedule["floor"] or 0.0, "applied": lr}
+        | {"ramp_start": 0, "ramp_end": 0, "first_share": 1, "last_share": 1},
+        "search": {"budget": 0, "spent": 0, "centre": lr, "fine": False, "rung": 0, "trials": []}
+        | {"limit": math.inf, "losses": nothing, "first_losses": nothing},
+        "progress": {"block": record["block"], "levels": nothing, "blocks": 0, "best": math.inf}
+        | {"first_losses": first_losses, "wanted": int(not known_start), "first_window": math.inf},
+        "validation": {"count": old["validations"], "best": old["best_validation"]}
+        | {"window": nothing, "last_step": old["steps"], "promising_step": 0},
         "failures": {"count": old["failures"], "last_step": old["steps"], "cut": 1}
         | {"telling_level": math.inf, "nonfinite": 0, "bad_batches": 0},
         "snapshots": _snapshots(old["snapshots"]),

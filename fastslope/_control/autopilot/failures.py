@@ -26,6 +26,11 @@ class Failures(Saveable):
         self.nonfinite = 0  # losses in a row
         self.bad_batches = 0
 
+    @property
+    def on_probation(self) -> bool:
+        """Whether the last rollback has yet to show if it helped."""
+        return self.telling_level < math.inf
+
     def add(self, step: int) -> float:
         """What to divide the rate by: 2 in a healthy run, and more for each further failure."""
         self.count = 1 if step - self._last_step > settings.CALM_STEPS else self.count + 1

@@ -134,7 +134,7 @@ class Autopilot(Stateful):
     @property
     def suspect(self) -> bool:
         """Whether the loss has just risen, so that the weights may yet be rolled back."""
-        return self._decider.suspect
+        return bool(self._decider.watch.rise) and not self.done
 
     @property
     def events(self) -> list[Event]:

@@ -1,7 +1,6 @@
 """What the losses say of a run: whether it has learnt, relapsed or levelled off."""
 
 import math
-from collections.abc import Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -28,6 +27,7 @@ class Progress(Saveable):
         "first_losses": floats("_first_losses", 2 * _MOST_FIRST_LOSSES),
         "wanted": value("_wanted", checks.integer),
         "best": value("best", checks.number),
+        "first_window": value("_first_window", checks.number),
     }
 
     def __init__(self) -> None:
@@ -38,6 +38,7 @@ class Progress(Saveable):
         self._first_losses = list(first_losses)
         self._wanted = min(max(warmup // 4, 1), _MOST_FIRST_LOSSES)
         self.best = math.inf  # the lowest that the level has been
+        self._first_window = math.inf  # the level of the plateau test's
         self.resume()
 
     def resume(self) -> None:
@@ -62,7 +63,7 @@ class Progress(Saveable):
         """The data has changed, and with it the level of these weights and of the first."""
         shift = level - self.best if self.best < math.inf else 0.0
         self._first_losses = [loss + shift for loss in self._first_losses]
-        self.best = math.inf
+        self.best = self._first_window = math.inf
 
     @property
     def level(self) -> float:
@@ -78,36 +79,34 @@ class Progress(Saveable):
         excess = self.levels[-1] - self.best
         return excess <= 0 or excess <= settings.CLEAR * self._noise()
 
-    def has_learnt(self, size: int) -> bool:
-        return self.start - self.level > self._error_of_start(size)
+    def has_learnt(self, size: int, errors: float = 2.0) -> bool:
+        return self.start - self.level > errors * self._error_of_fall(size)
 
     def has_relapsed(self, size: int) -> bool:
         """Whether the run has lost much of its fall, or has clearly risen without one."""
         if self.blocks <= settings.RECENT or self.level <= min(self.best, self._first_losses[0]):
             return False
-        best = min(self.best, self.start + self._error_of_start(size))
+        best = min(self.best, self.start + 2 * self._error_of_fall(size))
         fall, rise = self.start - best, self.level - best
         return rise > settings.RELAPSE * fall and rise > settings.CLEAR * self._noise()
+
+    def is_plateau(self, levels: list[float], options: PilotOptions) -> bool:
+        """`PlateauScheduler`'s test, by which a negligible fall is none, and a bump no plateau."""
+        if self._first_window == math.inf:
+            self._first_window = median(levels)
+        window, fall = np.array(levels), self._first_window - median(levels)
+        least = max(options.min_improvement * abs(window.mean()), settings.NEGLIGIBLE * fall)
+        window += np.linspace(0, least, len(window))
+        for discard in (0.0, options.quantile_discard):
+            if fit(window, quantile_discard=discard).p_decreasing >= options.probability:
+                return False
+        parts = [part.mean() for part in np.array_split(window, min(len(window), 8))]
+        noise = scatter(levels) * math.sqrt(len(parts) / len(window))
+        return parts[0] - min(parts) <= settings.CLEAR * noise
 
     def _noise(self) -> float:
         return scatter(self.levels[-_NOISE_BLOCKS:])
 
-    def _error_of_start(self, size: int) -> float:
-        """Two standard errors of its difference from the level, with blocks of that size."""
-        return 2 * self._noise() * math.sqrt(size / len(self._first_losses) + 1 / settings.RECENT)
-
-
-def is_plateau(levels: Sequence[float], fall: float, options: PilotOptions) -> bool:
-    """`PlateauScheduler`'s test, after `fall` since the run's first window.
-
-    A window that fell before a bump is no plateau, though its line may rise.
-    """
-    window = np.array(levels)
-    least = max(options.min_improvement * abs(window.mean()), settings.NEGLIGIBLE * fall)
-    window += np.linspace(0, least, len(window))
-    for discard in (0.0, options.quantile_discard):
-        if fit(window, quantile_discard=discard).p_decreasing >= options.probability:
-            return False
-    parts = [part.mean() for part in np.array_split(window, min(len(window), 8))]
-    noise = scatter(levels) * math.sqrt(len(parts) / len(window))
-    return parts[0] - min(parts) <= settings.CLEAR * noise
+    def _error_of_fall(self, size: int) -> float:
+        """The standard error of the start less the level, with blocks of that size."""
+        return self._noise() * math.sqrt(size / len(self._first_losses) + 1 / settings.RECENT)

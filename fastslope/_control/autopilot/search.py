@@ -6,13 +6,26 @@ apart around the result, for longer. A rung is a rate's place on the round's lad
 
 import itertools
 import math
-from collections.abc import Mapping
-from typing import ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from fastslope._control.autopilot import settings
 from fastslope._control.levels import floats, median, scatter
 from fastslope._core import checks
 from fastslope._core.state import Saveable, value
+
+
+class Trial(NamedTuple):
+    """One that was given up has only a rung."""
+
+    rung: float
+    score: float = math.inf  # the mean loss of its second half
+    noise: float = 0.0  # the deviation of one of those losses
+    lowest: float = math.inf  # of them
+    peak: float = math.inf  # the second highest of all its losses
+
+
+def _saved_trials(label: str, saved: Any) -> list[Trial]:
+    return [Trial(*(checks.number(label, number) for number in trial)) for trial in saved]
 
 
 class Search(Saveable):
@@ -22,9 +35,7 @@ class Search(Saveable):
         "centre": value("_centre", checks.real, 0),
         "fine": value("_fine", checks.flag),
         "rung": value("_rung", checks.real),
-        "rungs": floats("_rungs", settings.TRIALS[1]),
-        "scores": floats("_scores", settings.TRIALS[1]),
-        "errors": floats("_errors", settings.TRIALS[1]),
+        "trials": value("_trials", _saved_trials, plain=lambda trials: list(map(list, trials))),
         "limit": value("limit", checks.number),
         "losses": floats("losses", settings.FINE_STEPS[1]),
         "first_losses": floats("first_losses", 2 * settings.TRIALS[1]),
@@ -35,16 +46,11 @@ class Search(Saveable):
 
     def begin(self, lr: float, budget: int) -> None:
         self._budget, self._spent = budget, 0
-        self.limit = math.inf  # over which a trial is given up
+        self._centre, self._fine, self._rung = lr, False, 0.0
+        self._trials: list[Trial] = []  # of this round
+        self.limit = math.inf  # a trial has failed if two of its losses are higher
         self.losses: list[float] = []  # of the trial under way
         self.first_losses: list[float] = []  # of all trials, and so of the first weights
-        self._begin_round(lr, fine=False)
-
-    def _begin_round(self, centre: float, fine: bool) -> None:
-        self._centre, self._fine, self._rung = centre, fine, 0.0
-        self._rungs: list[float] = []
-        self._scores: list[float] = []
-        self._errors: list[float] = []
 
     @property
     def rate(self) -> float:
@@ -61,7 +67,6 @@ class Search(Saveable):
         return self._spent + trials * self.length <= self._budget * settings.SEARCH_SHARE
 
     def is_over(self) -> bool:
-        """Whether the trial has run its length, or has been thrown up."""
         thrown = len(self.losses) > 2 and min(self.losses[-2:]) > self.limit
         return thrown or len(self.losses) >= self.length
 
@@ -73,88 +78,97 @@ class Search(Saveable):
         return len(losses) > 2 and losses[-1] - losses[0] <= 10 * abs(losses[1] - losses[0])
 
     def record(self) -> float:
-        """Ends the trial, and returns its score: the mean of its second half."""
-        losses, self.losses = self.losses, []
-        half, score, error = losses[len(losses) // 2 :], math.inf, 0.0
+        """Ends the trial, and returns its score."""
+        losses, trial = self.losses, Trial(self._rung)
         if len(losses) >= self.length:
-            score = sum(half) / len(half)
+            half = losses[len(losses) // 2 :]
             jumps = sum(abs(b - a) for a, b in itertools.pairwise(half)) / (len(half) - 1)
-            error = max(0.886 * jumps / math.sqrt(len(half)), scatter([score]))
-        self._spent += len(losses)
+            noise = max(jumps * math.sqrt(math.pi) / 2, scatter(half[-1:]))
+            trial = Trial(self._rung, sum(half) / len(half), noise, min(half), sorted(losses)[-2])
+        self.losses, self._spent = [], self._spent + len(losses)
         self.first_losses += losses[:1]
-        self._rungs.append(self._rung)
-        self._scores.append(score)
-        self._errors.append(error)
-        if score == min(self._scores) < math.inf:
-            start, noise = median(self.first_losses), error * math.sqrt(len(half))
-            self.limit = start + settings.THROWN * max(start - score, 3 * noise)
-        return score
+        self._trials.append(trial)
+        best = min(self._trials, key=lambda trial: trial.score)
+        if self._is_harmless(best):
+            start = median(self.first_losses)
+            self.limit = start + settings.THROWN * max(start - best.score, 3 * best.noise)
+        return trial.score
 
     def advance(self, lowest_rate: float) -> bool:
         """Moves on to the next rate to try, if there is one."""
-        rung = self._next_rung(lowest_rate)
-        if rung is not None and len(self._rungs) < settings.TRIALS[1]:
-            self._rung = rung
-        elif not self._fine and self._budget >= settings.FINE_BUDGET and self._found_a_limit():
-            centre = self.choice() * 10 ** (settings.MARGIN / 2)
-            self._begin_round(max(centre, lowest_rate), fine=True)
+        tried = [trial.rung for trial in self._trials]
+        rungs = [r for r in self._wanted() if r not in tried and self._rate_at(r) >= lowest_rate]
+        if rungs and len(tried) < settings.TRIALS[1]:
+            self._rung = rungs[0]
+        elif not self._fine and self._budget >= settings.FINE_BUDGET and self._is_bracketed():
+            self._centre = max(self.choice() * 10 ** (settings.MARGIN / 2), lowest_rate)
+            self._fine, self._rung, self._trials = True, 0.0, []
         else:
             return False
         return self.affords(1)
 
     def choice(self) -> float:
         """The rate for the rest of the run, by what has been seen so far."""
-        if not self._rungs:
-            return self._centre
-        if self._all_harmful():
-            return self._rate_at(min(self._rungs) - 1)
-        merits = self._merits()
-        if not self._found_a_limit():
-            return self._rate_at(max(self._rungs) if self._fall() > self._tie() else 0)
-        best = max(merits.values())
-        weights = {rung: math.exp(merit - best) for rung, merit in merits.items()}
+        rungs, best = [trial.rung for trial in self._trials], self._best()
+        if best is None:
+            return self._rate_at(min(rungs, default=1) - 1)
+        merits = self._merits(best)
+        if not self._is_bracketed():
+            return self._rate_at(max(rungs) if self._fall(best) > self._tie(best) else 0)
+        # A soft maximum. Short trials favour higher rates than a long run does.
+        weights = {rung: math.exp(merit) for rung, merit in merits.items()}
         rung = sum(rung * weight for rung, weight in weights.items()) / sum(weights.values())
         return self._rate_at(rung) / 10**settings.MARGIN
 
-    def _next_rung(self, lowest_rate: float) -> float | None:
-        """The best rung needs both its neighbours."""
-        lowest = min(self._rungs)
-        if self._all_harmful():
-            wanted = [lowest - 2 + self._fine, lowest - 1]
-        else:
-            best = _highest(self._merits())
-            wanted = [best - 1, best + 1] if self._fine or best else [best + 1, best - 1]
-            # High rates that all kill a network also tie, so look for a rate that is too slow.
-            excess = self._scores[self._rungs.index(lowest)] - min(self._scores)
-            if not self._fine and excess < self._tie() and best - lowest < 2:
-                wanted.append(lowest - 1)
-        untried = (rung for rung in wanted if rung not in self._rungs)
-        return next((rung for rung in untried if self._rate_at(rung) >= lowest_rate), None)
+    def _wanted(self) -> list[float]:
+        """The rungs that should have been tried, the most urgent first."""
+        lowest, best = min(self._trials), self._best()
+        if best is None:
+            leap = not self._fine and (len(self._trials) > 1 or lowest.score == math.inf)
+            return [lowest.rung - 1 - leap, lowest.rung - 1]
+        top = self._favourite(best)
+        wanted = [top - 1, top + 1] if self._fine or top else [top + 1, top - 1]
+        # High rates that all kill a network tie too, so look for one that is clearly too slow.
+        if not self._fine and lowest.score - best.score < self._tie(best) and top - lowest.rung < 2:
+            wanted.append(lowest.rung - 1)
+        return wanted
 
-    def _merits(self) -> dict[float, float]:
+    def _best(self) -> Trial | None:
+        """None if every rate so far is too high."""
+        steady = [trial for trial in self._trials if trial.peak <= self.limit]
+        best = min(steady, key=lambda trial: trial.score, default=None)
+        return best if best and self._is_harmless(best) else None
+
+    def _is_harmless(self, trial: Trial) -> bool:
+        highest = max(self.first_losses, default=0.0)
+        return trial.lowest <= highest + scatter([highest])
+
+    def _merits(self, best: Trial) -> dict[float, float]:
         """Of two rates that tie the higher is better, as annealing takes its noise away."""
-        best, tie, preference = min(self._scores), self._tie(), settings.PREFERENCE * self._spacing
-        pairs = zip(self._rungs, self._scores, strict=True)
-        return {rung: preference * rung - (score - best) / tie for rung, score in pairs}
+        plainness = min(self._fall(best) / (settings.PLAIN_FALL * best.noise or math.ulp(0)), 1)
+        preference = settings.PREFERENCE * (1 - plainness / 2) * self._spacing
+        return {
+            rung: preference * (rung - best.rung) - (score - best.score) / self._tie(best)
+            for rung, score, *_, peak in self._trials
+            if peak <= self.limit
+        }
 
-    def _all_harmful(self) -> bool:
-        """Whether the lowest rate did best, and still left the loss clearly above its start."""
-        best = min(self._scores)
-        if best == math.inf:
-            return True
-        lowest_is_best = self._rungs[self._scores.index(best)] == min(self._rungs)
-        return lowest_is_best and -self._fall() > self._tie()
+    def _favourite(self, best: Trial) -> float:
+        merits = self._merits(best)
+        return max(merits, key=merits.__getitem__)
 
-    def _found_a_limit(self) -> bool:
-        return not self._all_harmful() and _highest(self._merits()) < max(self._rungs)
+    def _is_bracketed(self) -> bool:
+        best = self._best()
+        return best is not None and self._favourite(best) < max(self._trials).rung
 
-    def _fall(self) -> float:
-        return median(self.first_losses) - min(self._scores)
+    def _fall(self, trial: Trial) -> float:
+        return max(median(self.first_losses) - trial.score, 0.0)
 
-    def _tie(self) -> float:
+    def _tie(self, best: Trial) -> float:
         """The difference between scores that does not yet count."""
-        noise = settings.TIE_ERRORS * self._errors[self._scores.index(min(self._scores))]
-        return math.hypot(settings.TIE_SHARE * max(self._fall(), 0), noise) or math.ulp(0)
+        error = best.noise / math.sqrt(self.length / 2)
+        tie = math.hypot(settings.TIE_SHARE * self._fall(best), settings.TIE_ERRORS * error)
+        return tie or math.ulp(0)
 
     @property
     def _spacing(self) -> float:
@@ -166,7 +180,3 @@ class Search(Saveable):
 
 def _clamp(steps: float, fewest: int, most: int) -> int:
     return min(max(int(steps), fewest), most)
-
-
-def _highest(merits: Mapping[float, float]) -> float:
-    return max(merits, key=merits.__getitem__)

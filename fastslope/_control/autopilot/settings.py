@@ -10,14 +10,15 @@ from fastslope._core.inputs import MAX_WINDOW
 HORIZON = 2.5  # patiences, which stand in for a budget that is not given
 SEARCH_SHARE = 1 / 3  # the most that trials may take
 COARSE_SHARE, COARSE_STEPS = 1 / 40, (8, 16)  # a trial of rates a decade apart, and its limits
-FINE_SHARE, FINE_STEPS = 1 / 100, (24, 500)  # a trial of rates half a decade apart
+FINE_SHARE, FINE_STEPS = 1 / 125, (24, 500)  # a trial of rates half a decade apart
 FINE_BUDGET = 1000  # the least that affords the second round
 TRIALS = (3, 8)  # the fewest that are worth a search, and the most in a round
 TRIAL_WARMUP = 1 / 6  # of a trial
-THROWN = 3.0  # rises above the start that end a trial, in the best trial's falls
-TIE_SHARE, TIE_ERRORS = 0.1, 3.0  # trials tie within this share of the fall, or standard errors
-PREFERENCE = 1.2  # for higher rates, in ties a decade
-MARGIN = 0.4  # decades from the trials' choice down to the rate for a long run
+THROWN = 3.0  # the rise that fails a trial, over the best trial's fall or three deviations
+TIE_SHARE, TIE_ERRORS = 0.06, 4.0  # trials tie within this share of the fall, or standard errors
+PREFERENCE = 1.3  # for higher rates, in ties a decade; half of that if the fall is plain
+PLAIN_FALL = 8.0  # deviations of a loss
+MARGIN = 0.45  # decades from the trials' choice down to the rate for a long run
 
 # The schedule.
 WARMUP_SHARE, HOLD_SHARE = 0.05, 0.5  # of the steps left after the search
@@ -25,15 +26,19 @@ FIRST_DROP_SHARE = 0.5  # with no budget: the length of the first drop, over the
 DEPTH = 1e-3  # the lowest rate, over the highest that has worked
 SEARCH_DEPTH = 1e-12  # and over the given one, until one has
 PATIENCE = {"loss": 2000, "validation": 10}
+WINDOW_SHARE = 0.25  # the default window, over a long run's steps; and after a drop, over before
+MOST_PATIENCE = 100_000  # to which it grows
+TESTS = 16  # in a window
 NEGLIGIBLE = 1e-3  # a window's fall, over the fall since the first window
 
 # Judging a run, by the levels of blocks of losses.
-BLOCK = 32  # the most losses in one
+BLOCK, BLOCKS = 32, 64  # the most losses in one, and the fewest blocks in a budget
 RECENT = 5  # blocks that give the present level
 CLEAR = 4.0  # deviations of a level that are not noise
 RELAPSE = 0.5  # the share of its fall that a run may not lose
 YOUTH = 0.25  # the share of the budget within which a run must learn something
-SNAPSHOT_BLOCKS = 8
+BENEFIT_OF_DOUBT = 0.5  # the standard errors of a fall that is enough by then
+SNAPSHOT_BLOCKS = 8  # between snapshots
 
 # Failures.
 LARGEST_CUT = 10.0

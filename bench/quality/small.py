@@ -1,6 +1,5 @@
 """Small learning problems on data that comes with scikit-learn and with Python."""
 
-import functools
 import itertools
 import re
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from pydoc_data.topics import topics
 import numpy as np
 from sklearn import datasets
 
-from bench.quality.network import loss_and_grad
+from bench.quality.dense import loss_and_grad
 
 
 @dataclass
@@ -118,7 +117,7 @@ def colour_classifier():
     return Problem(standard(pairs), bands, (16, 16, 16), softmax=True)
 
 
-DEVELOPMENT = (
+PROBLEMS = (
     digits_linear,
     digits_classifier,
     diabetes_regression,
@@ -127,7 +126,6 @@ DEVELOPMENT = (
     photo_regression,
     cancer_classifier,
     patch_autoencoder,
+    digits_completion,
+    colour_classifier,
 )
-# No default has been changed in the light of these.
-HELD_ASIDE = (digits_completion, colour_classifier)
-PROBLEMS = {make.__name__: functools.cache(make) for make in DEVELOPMENT + HELD_ASIDE}
