@@ -1,5 +1,7 @@
+import collections
 import copy
 import functools
+import itertools
 import math
 import pickle
 import subprocess
@@ -10,7 +12,8 @@ import numpy as np
 import pytest
 
 import fastslope as fs
-from tests.flights import Regression, Trainer, kinds
+from tests.autopilot_runs import Regression, Trainer, falling, kinds
+from tests.interrupts import interrupted_at
 
 
 def through_a_file(run, path):
@@ -46,7 +49,10 @@ def test_a_resumed_run_is_bit_identical(tmp_path, resume):
     assert all(part in reasons for part in ("is nan", "a trial", "last good", "first weights"))
 
 
-@pytest.mark.parametrize("options", [{}, {"patience": 8}, {"monitor": "validation"}])
+@pytest.mark.parametrize(
+    "options",
+    [{"restarts": 20, "steps": 390}, {"patience": 8}, {"restarts": 20, "monitor": "validation"}],
+)
 def test_saving_at_every_step_changes_nothing(device, rng, options):
     losses = rng.normal(size=400) + np.repeat([9, 0, 0, 0, 0, 40, 0, 0], 50)
     losses[[20, 380]] = math.nan
@@ -67,19 +73,19 @@ def test_saving_at_every_step_changes_nothing(device, rng, options):
 @pytest.mark.parametrize("options", [{}, {"patience": 3000, "warmup": 100, "min_lr": 0.05}])
 def test_a_long_patience_resumes_to_the_same_steps(rng, options):
     losses = rng.normal(size=25_000) + 5 * np.exp(-np.arange(25_000) / 1000)
-    whole, resumed = Trainer(restarts=0, **options).run(losses), Trainer(restarts=0, **options)
+    whole, resumed = Trainer(**options).run(losses), Trainer(**options)
     for part in np.array_split(losses, 97):
         resumed.run(part).pilot.load_state_dict(resumed.pilot.state_dict())
     assert resumed.pilot.events == whole.pilot.events
     assert whole.pilot.done
 
 
-def reloaded(saved, path):
+def reloaded(saved, path, example=()):
     """What `restore` receives after `saved` has been through a file."""
     got = []
     pilots = [
         fs.Autopilot(types.SimpleNamespace(lr=1.0), save=save, restore=got.append)
-        for save in (lambda: saved, dict)
+        for save in (lambda: saved, lambda: example)
     ]
     fs.save(path, pilot=pilots[0])
     fs.load(path, pilot=pilots[1])
@@ -110,14 +116,14 @@ def test_a_torch_state_dict_goes_through_a_file(tmp_path):
 @pytest.mark.parametrize(
     ("path", "value"),
     [
-        (["decider", "steps"], -1),
+        (["run", "steps"], -1),
         (["unread", "losses"], np.zeros(99)),
-        (["decider", "progress", "levels"], np.zeros(1, int)),
-        (["decider", "options", "patience"], 1),
-        (["decider", "detector", "calm"], "text"),
-        (["decider", "snapshots", "spare"], 2),
-        (["decider", "snapshots", "slots"], [None, None]),
-        (["decider", "events"], [{}]),
+        (["run", "progress", "levels"], np.zeros(1, int)),
+        (["run", "options", "patience"], 1),
+        (["run", "detector", "calm"], "text"),
+        (["run", "snapshots", "spare"], 2),
+        (["run", "snapshots", "slots"], [None, None]),
+        (["run", "events"], [{}]),
     ],
 )
 def test_damaged_state_is_refused_and_changes_nothing(path, value):
@@ -140,7 +146,7 @@ KILLED = """
 import os, sys
 import numpy as np
 import fastslope as fs
-from tests.flights import Trainer
+from tests.autopilot_runs import Trainer
 
 write = np.lib.format.write_array
 def write_and_die(*args, **options):
@@ -160,3 +166,38 @@ def test_a_process_killed_while_saving_leaves_the_earlier_file(tmp_path, pytestc
     pilot = Trainer().pilot
     fs.load(path, pilot=pilot)
     assert kinds(pilot) == ["rollback"]
+
+
+def test_named_tuples_get_their_classes_from_the_loaders_own_state(tmp_path):
+    moments = collections.namedtuple("Moments", "count mean")
+    found = reloaded([moments(3, (4,))], tmp_path / "pilot.zip", example={"a": moments(0, ())})
+    assert (found, type(found[0])) == ([(3, (4,))], moments)
+    with pytest.raises(ValueError, match=r"holds a Moments\(count, mean\)"):
+        reloaded(moments(3, 4), tmp_path / "pilot.zip")
+
+
+def test_a_pickle_holds_whatever_save_returns():
+    trainer = Trainer()
+    trainer.age = {1, 2}
+    trainer.pilot = fs.Autopilot(trainer.optimizer, save=trainer.save, restore=trainer.restore)
+    twin = pickle.loads(pickle.dumps(trainer))
+    twin.age = None
+    twin.pilot.step(math.nan)
+    assert twin.age == {1, 2}
+
+
+@pytest.mark.parametrize(("restarts", "loss"), [(0, math.nan), (20, math.nan), (0, 2.0)])
+def test_ctrl_c_finds_a_step_not_begun_or_complete(restarts, loss):
+    def seen(trainer):
+        return repr((trainer.age, trainer.optimizer.lr, trainer.pilot.state_dict()))
+
+    before = Trainer(restarts=restarts).run(falling(63))
+    after = copy.deepcopy(before)
+    after.pilot.step(loss)
+    outcomes = {seen(before), seen(after)}
+    for line in itertools.count(step=3):
+        trainer = copy.deepcopy(before)
+        if not interrupted_at(line, functools.partial(trainer.pilot.step, loss)):
+            break
+        assert seen(trainer) in outcomes
+    assert line > 50

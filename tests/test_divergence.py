@@ -1,5 +1,4 @@
 import copy
-import csv
 import math
 import pickle
 
@@ -7,22 +6,10 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import signal, stats
+from scipy import stats
 
 import fastslope as fs
-
-NOISES = {
-    "gaussian": lambda normal: normal,
-    "lognormal": lambda normal: np.exp(1.5 * normal),
-    "autoregressive": lambda normal: signal.lfilter([1], [1, -0.9], normal),
-}
-
-
-def marked(logs, curves, label):
-    with open(logs / "SOURCES.tsv", encoding="utf-8") as file:
-        rows = [row for row in csv.DictReader(file, delimiter="\t") if row["rollback"] == label]
-    assert rows
-    return {row["file"]: curves[row["file"].rsplit(".", 1)[0]] for row in rows}
+from tests.losses import NOISES, marked
 
 
 def alarms(losses, **options):

@@ -27,6 +27,7 @@ LONG_CASES = [(name, "AdamW") for name in ("recurrent", "autoencoder", "row_read
 SMALL_CASES = list(itertools.product([make.__name__ for make in small.PROBLEMS], ("Adam", "SGD")))
 # Times the tuned rate. They are not whole decades apart, so each search tries other rates.
 STARTS = np.logspace(-2, 3, 7).tolist()
+PEER_STARTS = STARTS[1::2]
 PEERS = ("prodigy", "schedule_free", "dlib_rule", "reduce_on_plateau")
 
 
@@ -87,7 +88,9 @@ def measure(suite, name, optimizer, chosen, cached):
     lr, references = tuned(losses_at, 0.25 if suite.reference == "linear" else 0.5)
     print(f"{name}, {optimizer}, {suite.steps:,} steps: tuned rate {lr:.2g}", file=sys.stderr)
     for method in chosen:
-        starts = suite.starts if method != "prodigy" else [1] * (optimizer == "AdamW")
+        starts = suite.starts if method == suite.pilot else PEER_STARTS
+        if method == "prodigy":
+            starts = [1] * (optimizer == "AdamW")
         for start, seed in itertools.product(starts, suite.seeds):
             run = result if method == suite.pilot else cached
             loss, steps = run(method, name, optimizer, lr * start, suite.steps, seed)

@@ -19,7 +19,7 @@ def from_format_1(old: Mapping[str, Any]) -> dict[str, Any]:
     seen = old["steps" if schedule["monitor"] == "loss" else "validations"]
     known_start = math.isfinite(record["first"])
     first_losses = np.array([record["first"]]) if known_start else nothing
-    decider = {
+    run = {
         "options": {name: schedule[name] for name in _OPTIONS.split()}
         | {"steps": None, "restarts": schedule["restarts"]},
         "restarts": schedule["restarts"],  # all used, so no search discards its training
@@ -44,7 +44,7 @@ def from_format_1(old: Mapping[str, Any]) -> dict[str, Any]:
     }
     # What a subclass added stays.
     others = {name: old[name] for name in ("kind", "shapes", "has_callbacks") if name in old}
-    return {**others, "lr": old["lr"], "unread": {"losses": old["waiting"]}, "decider": decider}
+    return {**others, "lr": old["lr"], "unread": {"losses": old["waiting"]}, "run": run}
 
 
 def _snapshots(old: Mapping[str, Any]) -> dict[str, Any]:

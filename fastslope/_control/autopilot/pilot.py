@@ -4,9 +4,11 @@ from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
-from fastslope._control.autopilot.decider import LARGEST, Decider
+from fastslope._control.autopilot import decider
+from fastslope._control.autopilot.rate import Rate
 from fastslope._control.autopilot.readback import Readback
-from fastslope._control.autopilot.settings import PilotOptions
+from fastslope._control.autopilot.run import Run
+from fastslope._control.autopilot.settings import LARGEST, PilotOptions
 from fastslope._control.autopilot.snapshots import Snapshots
 from fastslope._control.autopilot.watch import Watch
 from fastslope._control.divergence import DivergenceDetector
@@ -59,8 +61,8 @@ class Autopilot(Stateful):
     True
     """
 
-    __slots__ = ("_calm", "_calm_limit", "_decider", "_given", "_high", "_low", "_ranks", "_unread")
-    _saved: ClassVar = {"unread": part("_unread"), "decider": part("_decider")}
+    __slots__ = ("_calm", "_calm_limit", "_given", "_high", "_low", "_ranks", "_run", "_unread")
+    _saved: ClassVar = {"unread": part("_unread"), "run": part("_run")}
 
     def __init__(
         self,
@@ -98,7 +100,7 @@ class Autopilot(Stateful):
         lr = checks.real("optimizer.lr", self.optimizer.lr, 0)
         if lr < (options.min_lr or 0) and not options.warmup:
             raise ValueError(f"min_lr must be at most optimizer.lr, {lr:g}, got {options.min_lr:g}")
-        self._decider.start()
+        decider.start(self._run)
 
     def _assemble(
         self,
@@ -115,7 +117,7 @@ class Autopilot(Stateful):
             optimizer = Rates(optimizer)
         self._ranks = None if all_reduce is None else Ranks(all_reduce)
         snapshots = Snapshots(optimizer, save, restore)
-        self._decider = Decider(optimizer, options or PilotOptions(), watch or Watch(), snapshots)
+        self._run = Run(Rate(optimizer), options or PilotOptions(), watch or Watch(), snapshots)
         self._unread = Readback()
         # Most losses decide nothing, so up to `_calm_limit` within two bounds are only collected.
         self._calm: list[float] = []
@@ -124,31 +126,31 @@ class Autopilot(Stateful):
     @property
     def phase(self) -> str:
         """One of "warmup" (the rate is yours), "search", "train", "anneal" and "done"."""
-        return self._decider.phase
+        return self._run.phase
 
     @property
     def done(self) -> bool:
         """Whether there has been a stop."""
-        return self._decider.phase == "done"
+        return self._run.phase == "done"
 
     @property
     def suspect(self) -> bool:
         """Whether the loss has just risen, so that the weights may yet be rolled back."""
-        return bool(self._decider.watch.rise) and not self.done
+        return bool(self._run.watch.rise) and not self.done
 
     @property
     def events(self) -> list[Event]:
         """All decisions so far."""
-        return self._decider.events
+        return self._run.events
 
     @property
     def optimizer(self) -> Any:
-        return self._decider.optimizer
+        return self._run.rate.optimizer
 
     @property
     def lr(self) -> float:
         """The rate for the next step."""
-        return self._decider.lr
+        return self._run.rate.current
 
     def step(self, loss: Any) -> Event | None:
         """Takes the training loss. Losses on a GPU are read, and acted on, 32 at a time."""
@@ -163,16 +165,16 @@ class Autopilot(Stateful):
 
     @uninterrupted
     def _take(self, loss: Any) -> Event | None:
-        decider, unread = self._caught_up(), self._unread
-        known = len(decider.events)
-        if decider.phase == "done":
+        run, unread = self._caught_up(), self._unread
+        known = len(run.events)
+        if run.phase == "done":
             return None
         if type(loss) is float and self._ranks is None and not unread.count:
-            decider.take([loss])
-            self._calm_limit, bound = decider.headroom()
-            self._low, self._high = (-LARGEST, bound) if decider.sign > 0 else (-bound, LARGEST)
-        elif unread.push(loss) and unread.count < decider.steps_until_due():
-            decider.steer(unread.count)
+            decider.take(run, [loss])
+            self._calm_limit, bound = decider.headroom(run)
+            self._low, self._high = (-LARGEST, bound) if run.sign > 0 else (-bound, LARGEST)
+        elif unread.push(loss) and unread.count < decider.steps_until_due(run):
+            run.steer(unread.count)
         else:
             self.poll()
         return self._latest(known)
@@ -180,19 +182,21 @@ class Autopilot(Stateful):
     @uninterrupted
     def poll(self) -> list[Event]:
         """Acts now on losses that are waiting on a GPU, and returns the events that follow."""
-        decider, known, losses = self._caught_up(), len(self.events), self._unread.pop_all()
+        run, known, losses = self._caught_up(), len(self.events), self._unread.pop_all()
         if losses:
-            decider.take(losses if self._ranks is None else list(map(self._ranks.mean, losses)))
+            decider.take(
+                run, losses if self._ranks is None else list(map(self._ranks.mean, losses))
+            )
         return self.events[known:]
 
     @uninterrupted
     def validate(self, loss: Any) -> Event | None:
         """Takes the validation loss of the current weights; needs `monitor="validation"`."""
-        if self._decider.options.monitor != "validation":
+        if self._run.options.monitor != "validation":
             raise ValueError("validate needs an Autopilot made with monitor='validation'")
         loss, known = checks.number("loss", loss), len(self.events)
         if all(event.kind == "drop" for event in self.poll()):  # or those weights are gone
-            self._decider.validate(loss if self._ranks is None else self._ranks.mean(loss))
+            decider.validate(self._run, loss if self._ranks is None else self._ranks.mean(loss))
         return self._latest(known)
 
     @uninterrupted
@@ -203,22 +207,22 @@ class Autopilot(Stateful):
         """
         steps, known = checks.integer("steps", steps), len(self.events)
         self.poll()
-        self._decider.finish(steps)
+        decider.finish(self._run, steps)
         return self._latest(known)
 
     def _latest(self, known: int) -> Event | None:
-        events = self._decider.events
+        events = self._run.events
         return events[-1] if len(events) > known else None
 
-    def _caught_up(self) -> Decider:
+    def _caught_up(self) -> Run:
         calm, self._calm, self._calm_limit = self._calm, [], 0
         if calm:
-            self._decider.take_calm(calm)
-        return self._decider
+            decider.take_calm(self._run, calm)
+        return self._run
 
     def _state(self) -> State:
         uninterrupted(self._caught_up)()
-        pickling = self._decider.snapshots.pickling  # the optimizer then brings its own rate
+        pickling = self._run.snapshots.pickling  # the optimizer then brings its own rate
         return {"lr": None if pickling else float(self.optimizer.lr), **super()._state()}
 
     def _prepare(self, state: Mapping[str, Any]) -> Commit:
@@ -235,7 +239,7 @@ class Autopilot(Stateful):
         return dict(self._given)
 
     def _pickled_state(self) -> State:
-        snapshots = self._decider.snapshots
+        snapshots = self._run.snapshots
         try:
             snapshots.pickling = True
             return self.state_dict()
@@ -247,6 +251,6 @@ class Autopilot(Stateful):
         self.load_state_dict(state)
 
     def __repr__(self) -> str:
-        options = self._decider.options.as_dict().items()
+        options = self._run.options.as_dict().items()
         listed = ", ".join(f"{name}={value!r}" for name, value in options)
         return f"{type(self).__name__}({self.optimizer!r}, {listed})"

@@ -13,7 +13,7 @@ from fastslope._core.inputs import MAX_WINDOW
 from fastslope._core.state import Saveable, value
 from fastslope._stats.series import fit
 
-_NOISE_BLOCKS = 18  # from which the noise is measured
+_NOISE_BLOCKS = 48  # from which the noise is measured
 _MOST_FIRST_LOSSES = 64
 
 
@@ -31,6 +31,7 @@ class Progress(Saveable):
     }
 
     def __init__(self) -> None:
+        self.size = settings.BLOCK  # of a block
         self.begin([], 0)
 
     def begin(self, first_losses: list[float], warmup: int) -> None:
@@ -72,6 +73,11 @@ class Progress(Saveable):
         return median(recent) if len(recent) == settings.RECENT else max(recent)
 
     @property
+    def count(self) -> int:
+        """About how many losses there have been since the last rollback."""
+        return self.blocks * self.size + len(self.block)
+
+    @property
     def start(self) -> float:
         return trimmed_mean(self._first_losses)
 
@@ -79,16 +85,26 @@ class Progress(Saveable):
         excess = self.levels[-1] - self.best
         return excess <= 0 or excess <= settings.CLEAR * self._noise()
 
-    def has_learnt(self, size: int, errors: float = 2.0) -> bool:
-        return self.start - self.level > errors * self._error_of_fall(size)
+    def has_learnt(self) -> bool:
+        return self.start - self.level > settings.LEARNT[1] * self._error_of_fall()
 
-    def has_relapsed(self, size: int) -> bool:
+    def has_stalled(self) -> bool:
+        """Whether the loss has not fallen, or fell at once and then no more, as when units die."""
+        likely, _, certain = (errors * self._error_of_fall() for errors in settings.LEARNT)
+        later = fit(np.array(self.levels[-self.blocks * 2 // 3 :]))
+        fall = self.start - self.level
+        return fall <= likely or (fall > certain and -later.slope <= later.stderr)
+
+    def has_relapsed(self, losses: list[float]) -> bool:
         """Whether the run has lost much of its fall, or has clearly risen without one."""
         if self.blocks <= settings.RECENT or self.level <= min(self.best, self._first_losses[0]):
             return False
-        best = min(self.best, self.start + 2 * self._error_of_fall(size))
+        best = min(self.best, self.start + 2 * self._error_of_fall())
         fall, rise = self.start - best, self.level - best
-        return rise > settings.RELAPSE * fall and rise > settings.CLEAR * self._noise()
+        if rise <= settings.RELAPSE * fall:
+            return False
+        # A few levels may happen to lie close together, so the latest `losses` have a say.
+        return rise > settings.CLEAR * max(self._noise(), scatter(losses) / math.sqrt(self.size))
 
     def is_plateau(self, levels: list[float], options: PilotOptions) -> bool:
         """`PlateauScheduler`'s test, by which a negligible fall is none, and a bump no plateau."""
@@ -107,6 +123,6 @@ class Progress(Saveable):
     def _noise(self) -> float:
         return scatter(self.levels[-_NOISE_BLOCKS:])
 
-    def _error_of_fall(self, size: int) -> float:
-        """The standard error of the start less the level, with blocks of that size."""
-        return self._noise() * math.sqrt(size / len(self._first_losses) + 1 / settings.RECENT)
+    def _error_of_fall(self) -> float:
+        """The standard error of the start less the level."""
+        return self._noise() * math.sqrt(self.size / len(self._first_losses) + 1 / settings.RECENT)

@@ -3,7 +3,7 @@
 import math
 from typing import Any, ClassVar
 
-from fastslope._control.autopilot.settings import power_of_two
+from fastslope._control.autopilot.settings import NEVER, SEARCH_DEPTH, power_of_two
 from fastslope._core import checks
 from fastslope._core.state import Saveable, value
 
@@ -30,6 +30,11 @@ class Rate(Saveable):
         self._applied = 1.0  # any other rate in the optimizer was set by the user
         self.warm_up(1.0, 0, 0)
 
+    @property
+    def current(self) -> float:
+        """Under a torch scheduler, `optimizer.lr` is only the peak of its curve."""
+        return float(getattr(self.optimizer, "applied_lr", self.optimizer.lr))
+
     def warm_up(self, peak: float, step: int, length: int) -> None:
         self.peak, self._ramp_start, self.ramp_end = peak, step, step + length
         self._first_share, self._last_share = 0.0, 1.0
@@ -46,9 +51,9 @@ class Rate(Saveable):
             share += left * (self._first_share - share)
         return max(self.peak * share, self.min_lr or 0.0)
 
-    def next_change(self, step: int) -> float:
+    def next_change(self, step: int) -> int:
         if step >= self.ramp_end:
-            return math.inf
+            return NEVER
         stair = power_of_two((self.ramp_end - self._ramp_start) / _STAIRS)
         return min(step - step % stair + stair, self.ramp_end)
 
@@ -59,7 +64,8 @@ class Rate(Saveable):
         return divisor
 
     def raise_floor(self, depth: float) -> None:
-        self.floor = max(self.floor, self.peak * depth) if self.min_lr is None else self.min_lr
+        depth = depth if self.min_lr is None else SEARCH_DEPTH
+        self.floor = max(self.floor, self.peak * depth, self.min_lr or 0.0)
 
     def steer(self, step: int) -> None:
         if self.at(step) != self._applied:
@@ -75,6 +81,6 @@ class Rate(Saveable):
         if math.isclose(lr, ours, rel_tol=1e-6):  # the optimizer may hold it in float32
             return 0.0
         self.peak, self._applied = self.peak * lr / ours if ours else lr, lr
-        if self.min_lr is None and lr < ours:
-            self.floor *= lr / ours
+        if lr < ours:
+            self.floor = max(self.floor * lr / ours, self.min_lr or 0.0)
         return lr - ours

@@ -91,7 +91,8 @@ class Search(Saveable):
         best = min(self._trials, key=lambda trial: trial.score)
         if self._is_harmless(best):
             start = median(self.first_losses)
-            self.limit = start + settings.THROWN * max(start - best.score, 3 * best.noise)
+            falls, deviations = settings.THROWN
+            self.limit = start + max(falls * (start - best.score), deviations * best.noise)
         return trial.score
 
     def advance(self, lowest_rate: float) -> bool:
@@ -101,13 +102,13 @@ class Search(Saveable):
         if rungs and len(tried) < settings.TRIALS[1]:
             self._rung = rungs[0]
         elif not self._fine and self._budget >= settings.FINE_BUDGET and self._is_bracketed():
-            self._centre = max(self.choice() * 10 ** (settings.MARGIN / 2), lowest_rate)
+            self._centre = max(self.choice(margin=0.5), lowest_rate)
             self._fine, self._rung, self._trials = True, 0.0, []
         else:
             return False
         return self.affords(1)
 
-    def choice(self) -> float:
+    def choice(self, margin: float = 1.0) -> float:
         """The rate for the rest of the run, by what has been seen so far."""
         rungs, best = [trial.rung for trial in self._trials], self._best()
         if best is None:
@@ -115,10 +116,10 @@ class Search(Saveable):
         merits = self._merits(best)
         if not self._is_bracketed():
             return self._rate_at(max(rungs) if self._fall(best) > self._tie(best) else 0)
-        # A soft maximum. Short trials favour higher rates than a long run does.
+        # A soft maximum. Where speed counts, short trials favour higher rates than a long run.
         weights = {rung: math.exp(merit) for rung, merit in merits.items()}
         rung = sum(rung * weight for rung, weight in weights.items()) / sum(weights.values())
-        return self._rate_at(rung) / 10**settings.MARGIN
+        return self._rate_at(rung) / 10 ** (margin * self._by_fall(best, *settings.MARGIN))
 
     def _wanted(self) -> list[float]:
         """The rungs that should have been tried, the most urgent first."""
@@ -128,8 +129,11 @@ class Search(Saveable):
             return [lowest.rung - 1 - leap, lowest.rung - 1]
         top = self._favourite(best)
         wanted = [top - 1, top + 1] if self._fine or top else [top + 1, top - 1]
+        if self._fine and self._ceiling(best) == math.inf:
+            wanted.append(max(self._trials).rung + 1)
         # High rates that all kill a network tie too, so look for one that is clearly too slow.
-        if not self._fine and lowest.score - best.score < self._tie(best) and top - lowest.rung < 2:
+        worth_it = self._fall(best) > self._tie(best) or top - lowest.rung < 2
+        if not self._fine and lowest.score - best.score < self._tie(best) and worth_it:
             wanted.append(lowest.rung - 1)
         return wanted
 
@@ -145,13 +149,20 @@ class Search(Saveable):
 
     def _merits(self, best: Trial) -> dict[float, float]:
         """Of two rates that tie the higher is better, as annealing takes its noise away."""
-        plainness = min(self._fall(best) / (settings.PLAIN_FALL * best.noise or math.ulp(0)), 1)
-        preference = settings.PREFERENCE * (1 - plainness / 2) * self._spacing
+        preference = self._by_fall(best, *settings.PREFERENCE) * self._spacing
+        ceiling, tie = self._ceiling(best), self._tie(best)
         return {
-            rung: preference * (rung - best.rung) - (score - best.score) / self._tie(best)
+            rung: preference * (rung - best.rung) - (score - best.score) / tie
             for rung, score, *_, peak in self._trials
-            if peak <= self.limit
+            if peak <= self.limit and rung <= ceiling
         }
+
+    def _ceiling(self, best: Trial) -> float:
+        """The first rung above the best that is clearly worse."""
+        worse = best.score + settings.BRACKET * self._tie(best)
+        above = [trial for trial in self._trials if trial.rung > best.rung]
+        rungs = [trial.rung for trial in above if trial.score > worse or trial.peak > self.limit]
+        return min(rungs, default=math.inf)
 
     def _favourite(self, best: Trial) -> float:
         merits = self._merits(best)
@@ -163,6 +174,10 @@ class Search(Saveable):
 
     def _fall(self, trial: Trial) -> float:
         return max(median(self.first_losses) - trial.score, 0.0)
+
+    def _by_fall(self, best: Trial, if_none: float, if_plain: float) -> float:
+        plainness = min(self._fall(best) / (settings.PLAIN_FALL * best.noise or math.ulp(0)), 1)
+        return if_none + plainness * (if_plain - if_none)
 
     def _tie(self, best: Trial) -> float:
         """The difference between scores that does not yet count."""
