@@ -220,6 +220,22 @@ def test_a_fine_tune_keeps_climbing_until_a_rate_does_harm():
     assert min(chosen(pilot).lr for pilot in pilots) > 0.12
 
 
+def test_a_trial_that_is_thrown_is_given_up_at_once():
+    steps = [event.step for event in Network(0.5, steps=500, cliff=2).finish().pilot.events]
+    assert steps[:2] == [12, 15]
+
+
+def test_a_wild_trial_is_followed_by_a_lower_one():
+    assert Trainer(restarts=20).run([2.3] + [5.0, 1e4, 90.0] * 5).pilot.events[0].lr == 0.1
+
+
+def test_weights_that_the_very_last_update_spoils_are_not_left():
+    run = Regression(0.1, steps=300)
+    for t in range(300):
+        run.step(t, poison=math.nan if t == 299 else 1.0)
+    assert run.pilot.done and run.excess() < 1.1
+
+
 def never(*_):
     return False
 
@@ -265,12 +281,8 @@ RULES = {
         (0, 0),
         test_a_fine_tune_keeps_climbing_until_a_rate_does_harm,
     ),
-    "harm": (
-        Search,
-        "_is_harmless",
-        lambda *_: True,
-        lambda: test_rates_that_all_kill_the_network_are_passed_by(3e6),
-    ),
+    "thrown": (settings, "THROWN", (1e9, 1e9), test_a_trial_that_is_thrown_is_given_up_at_once),
+    "harm": (Search, "_is_harmless", lambda *_: True, test_a_wild_trial_is_followed_by_a_lower_one),
 }
 
 

@@ -1,6 +1,7 @@
-"""Trains a NumPy network on scikit-learn's digits, from a rate that is far too high.
+"""Trains a NumPy network on scikit-learn's digits, from any rate.
 
-Autopilot rolls the run back until the rate is usable, lowers it on each plateau, and stops.
+Autopilot finds a rate by short trials, trains, and anneals to the end of the budget. With
+`--steps 0` it has no budget, and stops when the loss has levelled off.
 """
 
 import argparse
@@ -16,16 +17,17 @@ PIXEL_NOISE = 0.2  # fresh for each batch, so that the network cannot learn the 
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--lr", type=float, default=100.0, help="the starting rate")
+parser.add_argument("--steps", type=int, default=4000, help="the budget")
 parser.add_argument("--plot", default="digits.png", help="where to save the picture")
 arguments = parser.parse_args()
 
 rng = np.random.default_rng(0)
 model = Digits(np, rng)
 optimizer = fs.SGD(model.weights, lr=arguments.lr, momentum=0.9, weight_decay=5e-4)
-pilot = fs.Autopilot(optimizer)
+pilot = fs.Autopilot(optimizer, steps=arguments.steps or None)
 losses = []
 print("compiling the kernels, if this is the first run", flush=True)
-with np.errstate(all="ignore"):  # the first attempts overflow
+with np.errstate(all="ignore"):  # a trial may overflow
     while not pilot.done:
         noise = PIXEL_NOISE * rng.standard_normal((BATCH, 64), np.float32)
         loss, grads = model.loss_and_grads(rng.choice(model.train, BATCH), noise)
@@ -33,7 +35,7 @@ with np.errstate(all="ignore"):  # the first attempts overflow
         losses.append(float(loss))
         if event := pilot.step(loss):
             print(event, flush=True)
-        elif len(losses) % 2000 == 0:
+        elif len(losses) % 1000 == 0:
             recent = np.mean(losses[-200:])
             print(f"step {len(losses)}: loss {recent:.4f}, rate {optimizer.lr:.3g}", flush=True)
 

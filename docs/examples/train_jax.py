@@ -37,15 +37,13 @@ class Run:
         self.weights, self.moments = saved
 
 
-def train(lr=30.0, most_steps=20_000):
+def train(lr=30.0, steps=1000):
     run = Run(lr)
-    pilot = fs.Autopilot(run, patience=200, save=run.save, restore=run.restore)
-    for step in range(most_steps):
+    pilot = fs.Autopilot(run, steps=steps, save=run.save, restore=run.restore)
+    for step in range(steps):
         run.weights, run.moments, loss = update(run.weights, run.moments, run.lr, step)
         if event := pilot.step(float(loss)):
             print(event)
-        if pilot.done:
-            break
     return run.weights, pilot
 
 

@@ -1,6 +1,5 @@
 """What Autopilot knows of a run, and the few things that it can do to one."""
 
-import dataclasses
 import math
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -16,7 +15,7 @@ from fastslope._control.autopilot.settings import NEVER, PilotOptions
 from fastslope._control.autopilot.snapshots import Snapshots
 from fastslope._control.autopilot.validation import Validation
 from fastslope._control.autopilot.watch import Watch
-from fastslope._control.events import Event, announce, saved_event
+from fastslope._control.events import Event, announce, event_state, saved_event
 from fastslope._control.levels import floats
 from fastslope._core import checks
 from fastslope._core.state import Commit, Saveable, State, part, together, value
@@ -42,7 +41,7 @@ class Run(Saveable):
         "events": value(
             "events",
             lambda _, saved: list(map(saved_event, saved)),
-            plain=lambda events: list(map(dataclasses.asdict, events)),
+            plain=lambda events: list(map(event_state, events)),
         ),
         "rate": part("rate"),
         "search": part("search"),
@@ -124,6 +123,7 @@ class Run(Saveable):
     def stop(self, cause: str, trend: Trend | None = None, *, failed: bool = False) -> None:
         """At a deadline, a validation that is due may yet find these weights to be the best."""
         progress, validation = self.progress, self.validation
+        failed = failed or not self.snapshots.weights_are_finite()
         if failed or self.steps != self.deadline or self.steps != validation.promising_step:
             validation.promising_step = 0
         self.steer()
