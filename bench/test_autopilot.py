@@ -41,10 +41,25 @@ def plateau():
 
 def test_step(race, plateau):
     losses = improving(STEPS)
-    pilot = past_its_opening(fs.Autopilot(fs.Adam(np.zeros(1000, np.float32))), losses)
+    pilot = past_its_opening(fs.Autopilot(fs.Adam(np.zeros(1000, np.float32)), restarts=0), losses)
     ours, peers = feeding(pilot.step, losses), {"ReduceLROnPlateau": plateau}
     race("Autopilot.step, 1,000 weights", ours, peers, target=1, per=STEPS)
     assert pilot.events == []
+
+
+def test_whole_run(race, plateau):
+    """With its search, its ramps and its events."""
+    optimizer, steps = fs.Adam(np.zeros(1000, np.float32)), 5 * STEPS
+    losses = next(improving(steps))
+
+    def ours():
+        optimizer.lr = 1e-3
+        step = fs.Autopilot(optimizer, steps=steps).step
+        for loss in losses:
+            step(loss)
+
+    peers = {"ReduceLROnPlateau": lambda: [plateau() for _ in range(5)]}
+    race("Autopilot.step, over a budget of 20,480", ours, peers, target=1, per=steps)
 
 
 def test_detector_step(race, plateau):
@@ -61,7 +76,7 @@ def test_snapshots(race, kind):
     weights, grad = np.zeros(size, np.float32), np.full(size, 1e-3, np.float32)
     optimizer = fs.SGD(weights, lr=0.1, momentum=0.9) if kind == "SGD" else fs.Adam(weights)
     blocks = improving(STEPS)
-    pilot = past_its_opening(fs.Autopilot(optimizer), blocks)
+    pilot = past_its_opening(fs.Autopilot(optimizer, restarts=0), blocks)
     losses = itertools.chain.from_iterable(blocks)
 
     def alone():

@@ -58,6 +58,7 @@ def _end_block(run: Run) -> None:
     idle = run.phase in ("search", "done") or run.failures.on_probation
     if not idle and 2 * len(run.progress.block) >= run.progress.size:
         run.progress.close_block(annealing.window(run) * run.on_loss)
+        run.watch.align(run.progress.size)
         if recovery.review(run):
             annealing.review(run)
 

@@ -8,7 +8,7 @@ from fastslope._control.autopilot import decider
 from fastslope._control.autopilot.rate import Rate
 from fastslope._control.autopilot.readback import Readback
 from fastslope._control.autopilot.run import Run
-from fastslope._control.autopilot.settings import LARGEST, PilotOptions
+from fastslope._control.autopilot.settings import BLOCK, LARGEST, PilotOptions
 from fastslope._control.autopilot.snapshots import Snapshots
 from fastslope._control.autopilot.watch import Watch
 from fastslope._control.divergence import DivergenceDetector
@@ -95,7 +95,7 @@ class Autopilot(Stateful):
             raise TypeError(f"optimizer must have an lr attribute; a {kind} has none")
         if not isinstance(detector, DivergenceDetector | None):
             raise TypeError(f"detector must be a DivergenceDetector, got {type(detector).__name__}")
-        watch = Watch(**({} if detector is None else detector._arguments()))
+        watch = Watch(**detector._arguments()) if detector else Watch(window=4 * BLOCK)
         self._assemble(optimizer, save, restore, all_reduce, options, watch)
         lr = checks.real("optimizer.lr", self.optimizer.lr, 0)
         if lr < (options.min_lr or 0) and not options.warmup:

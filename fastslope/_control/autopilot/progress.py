@@ -108,11 +108,12 @@ class Progress(Saveable):
 
     def is_plateau(self, levels: list[float], options: PilotOptions) -> bool:
         """`PlateauScheduler`'s test, by which a negligible fall is none, and a bump no plateau."""
+        level = median(levels)
         if self._first_window == math.inf:
-            self._first_window = median(levels)
-        window, fall = np.array(levels), self._first_window - median(levels)
-        least = max(options.min_improvement * abs(window.mean()), settings.NEGLIGIBLE * fall)
-        window += np.linspace(0, least, len(window))
+            self._first_window = level
+        fall = self._first_window - level
+        least = max(options.min_improvement * abs(level), settings.NEGLIGIBLE * fall)
+        window = np.arange(len(levels)) * (least / len(levels)) + np.array(levels)
         for discard in (0.0, options.quantile_discard):
             if fit(window, quantile_discard=discard).p_decreasing >= options.probability:
                 return False

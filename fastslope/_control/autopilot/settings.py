@@ -22,7 +22,7 @@ TIE_SHARE, TIE_ERRORS = 0.06, 4.0  # trials tie within this share of the fall, o
 BRACKET = 2.0  # ties that make a trial clearly worse
 PLAIN_FALL = 4.0  # deviations of a loss; the next two go from no fall to a plain one
 PREFERENCE = (1.3, 0.65)  # for higher rates, in ties a decade
-MARGIN = (0.2, 0.55)  # decades from the trials' choice down to the rate for a long run
+MARGIN = (0.25, 0.5)  # decades from the trials' choice down to the rate for a long run
 
 # The schedule.
 WARMUP_SHARE, HOLD_SHARE = 0.05, 0.5  # of the steps left after the search

@@ -24,6 +24,12 @@ class Watch(DivergenceDetector):
         self._calm += losses
         self._until_update -= len(losses)
 
+    def align(self, block: int) -> None:
+        """Moves the threshold's next update to the end of a block, where there is work anyway."""
+        if self._until_update > block and self._window // 2 % block == 0:
+            delay = -self._until_update % block
+            self._until_update, self._count = self._until_update + delay, self._count + delay
+
     def forget_rise(self) -> None:
         """Keeps the threshold, as the run has been put back to before the rise."""
         self._rise, self._lasting = [], False
