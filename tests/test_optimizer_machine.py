@@ -14,7 +14,7 @@ import pytest
 import fastslope as fs
 from fastslope._compile import memory
 from fastslope._fused.cpu import threads, update, update_source
-from tests.optimizer_oracle import BFLOAT16, Lion
+from tests.optimizer_oracle import BFLOAT16, Lion, assert_same_state
 
 LARGE = """
 import numpy as np, fastslope as fs
@@ -135,6 +135,16 @@ print(weights)
     assert changed[0] == "[-3.]\n" and len(changed[1]) == len(first[1]) + 1
 
 
+def test_fetching_ahead_changes_no_bit(monkeypatch, rng):
+    start, grad = rng.normal(size=(2, 70_001)).astype(BFLOAT16)
+    runs = []
+    for large_from in (1, 2**40):
+        monkeypatch.setattr(update, "_LARGE_FROM", large_from)
+        runs.append(fs.Adam([start[:3].copy(), start[3:].copy()]))
+        runs[-1].step([grad[:3], grad[3:]])
+    assert_same_state(*runs)
+
+
 @pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="tuned on x86 only")
 @pytest.mark.parametrize(
     ("kind", "dtype", "options"),
@@ -144,7 +154,9 @@ print(weights)
         (Lion, np.float16, {}),
     ],
 )
-def test_every_loop_is_vectorised(monkeypatch, kind, dtype, options):
+@pytest.mark.parametrize("large_from", [1, 2])
+def test_every_loop_is_vectorised(monkeypatch, kind, dtype, options, large_from):
+    monkeypatch.setattr(update, "_LARGE_FROM", large_from)
     texts = []
     monkeypatch.setattr(update, "compiled", lambda t: texts.append(t) or update_source.compiled(t))
     kind(np.ones(1, dtype), average=fs.EMA(0.9), **options).step(np.ones(1, dtype), zero_grad=True)

@@ -8,6 +8,8 @@ from numba.extending import intrinsic
 
 from fastslope._compile.jit import inlined
 
+CACHE_LINE = 64  # bytes
+
 
 @intrinsic
 def multiply_add(typing: Any, a: Any, b: Any, c: Any) -> Any:
@@ -53,7 +55,7 @@ def interleave_loops_above(typing: Any) -> Any:
 
 
 @intrinsic
-def _prefetch_line(typing: Any, address: Any) -> Any:
+def prefetch_line(typing: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         byte, word = ir.IntType(8).as_pointer(), ir.IntType(32)
         kind = ir.FunctionType(ir.VoidType(), [byte, word, word, word])
@@ -70,5 +72,5 @@ def _prefetch_line(typing: Any, address: Any) -> Any:
 @inlined
 def prefetch(address: int, nbytes: int) -> None:
     """Starts to fetch a range. After its first lines, the CPU follows a long one by itself."""
-    for line in range(address & -64, address + min(nbytes, 512), 64):
-        _prefetch_line(line)
+    for line in range(address & -CACHE_LINE, address + min(nbytes, 8 * CACHE_LINE), CACHE_LINE):
+        prefetch_line(line)

@@ -20,6 +20,7 @@ from fastslope._fused.table import Table
 _SMALLEST_SHARE = 2**13
 _MOST_SHARES = 256
 _THREADS_FROM, _THREADS_ALWAYS_FROM = 2**16, 2**23
+_LARGE_FROM = 2**21
 
 _SHARES, _FIRSTS, _SUMS, _TOTALS = range(4)
 _CHUNK_WORDS = 5  # the row's address, start, stop, whether to count, and the function's address
@@ -95,7 +96,10 @@ class Launch:
     def __init__(
         self, table: Table, plans: Sequence[tuple[Plan, list[int]]], totals: Array | None
     ) -> None:
-        functions = [(compiled(source(plan, table.columns)).address, rows) for plan, rows in plans]
+        large = sum(table.sizes) >= _LARGE_FROM
+        functions = [
+            (compiled(source(plan, table.columns, large)).address, rows) for plan, rows in plans
+        ]
         work = sorted((row, function) for function, rows in functions for row in rows)
         shares = _shares([(table.row_address(row), table.sizes[row], f) for row, f in work])
         self._memory = table, Job(shares, totals)

@@ -11,6 +11,7 @@ import numpy as np
 
 from fastslope import ops
 from fastslope._compile import hints, memory
+from fastslope._compile.hints import CACHE_LINE
 from fastslope._compile.jit import source_digest
 from fastslope._fused.buffers import ROW_MULTIPLE
 from fastslope._fused.cpu import halves
@@ -19,6 +20,7 @@ from fastslope._fused.plan import Access, Loop, Plan
 
 ROW_COLUMNS, ROW_SHARES = ("grad", "rows", "count", "width"), 8
 _ROWS_AHEAD = 4
+_BLOCK, _AHEAD = 64, 1024  # elements
 
 _NAMES = {
     **vars(math),
@@ -37,10 +39,24 @@ _NAMES = {
 }
 
 
-def source(plan: Plan, columns: Sequence[str]) -> str:
-    """A chunk is the address of an array's row in the table, a range, and whether to count."""
-    lines = _body(plan, columns, lambda loop: ["for i in range(start, stop):"])
-    if not plan.sums:
+def source(plan: Plan, columns: Sequence[str], large: bool) -> str:
+    """A chunk is the address of an array's row in the table, a range, and whether to count.
+
+    `large` arrays do not fit in the cache, so long loops over them fetch ahead.
+    """
+
+    def heading(loop: Loop) -> Iterator[str]:
+        if not (large and _is_long(loop)):
+            yield "for i in range(start, stop):"
+            return
+        yield f"for first in range(start, stop, {_BLOCK}):"
+        for operand, size in _loaded(loop).items():
+            for offset in range(_AHEAD * size, (_AHEAD + _BLOCK) * size, CACHE_LINE):
+                yield f"    prefetch_line({operand}_at + first * {size} + {offset})"
+        yield f"    for i in range(first, min(first + {_BLOCK}, stop)):"
+
+    lines = _body(plan, columns, heading)
+    if not (plan.sums or (large and any(map(_is_long, plan.loops)))):
         lines.append("interleave_loops_above()")
     if plan.counts:
         lines += ["if word(chunk, 3):", *(f"    {cell} = {new}" for cell, new in plan.counts)]
@@ -54,11 +70,10 @@ def row_source(plan: Plan, columns: Sequence[str]) -> str:
     """
 
     def heading(loop: Loop) -> Iterator[str]:
-        sizes = {access.operand: ITEMSIZE[access.dtype] for access in loop.accesses}
         yield f"for k in range(count_at * start // {ROW_SHARES}, count_at * stop // {ROW_SHARES}):"
         yield "    first = word(rows_at, k) * width_at"
         yield f"    ahead = word(rows_at, min(k + {_ROWS_AHEAD}, count_at - 1)) * width_at"
-        for operand, size in sizes.items():
+        for operand, size in _loaded(loop).items():
             if operand == "grad":
                 address = f"grad_at + (k * width_at - first) * {size}"
                 yield f"    grad_p = pointer({address}, {loop.real})"
@@ -67,6 +82,16 @@ def row_source(plan: Plan, columns: Sequence[str]) -> str:
         yield "    for i in range(first, first + width_at):"
 
     return _function(_body(plan, columns, heading))
+
+
+def _loaded(loop: Loop) -> dict[str, int]:
+    """The operands that a loop reads, and the size of their elements."""
+    return {line.operand: ITEMSIZE[line.dtype] for line in loop.accesses if not line.stores}
+
+
+def _is_long(loop: Loop) -> bool:
+    """Whether it does so much for each byte that the CPU cannot run far enough ahead by itself."""
+    return loop.real == "float32" and len(_loaded(loop)) >= 4
 
 
 def _function(lines: list[str]) -> str:
