@@ -56,4 +56,4 @@ if __name__ == "__main__":
         steps, median, events = run(loop, *data)
         taken = time.perf_counter() - start
         print(f"{name}: {steps:,} steps to a median loss of {median:.6f}, in {taken:.3f} s")
-    print(*events, sep="\n")
+    print(*events, sep="\n")  # a compiled step leaves its event for poll()

@@ -100,16 +100,12 @@ class Trend:
         [-1.07, 0.16]
         """
         values, device = self._values, self._device() or CPU
-        at, _, origin = positions(x, self._origin)
+        at, place, origin = positions(x, self._origin)
         if origin.kind not in ("numbers", kind := self._origin.kind):
             raise TypeError(f"x must be {kind}, as the fit's positions were, got {origin.kind}")
         xp = device.xp
         with device.active(x), np.errstate(all="ignore"):
-            at = (
-                at.item()
-                if at.ndim == 0 and isinstance(at, np.generic | np.ndarray)
-                else xp.asarray(at)
-            )
+            at = at.item() if place is CPU and at.ndim == 0 else xp.asarray(at)
             dx = at - values[CENTRE]
             from_centre = values[LEVEL] + values[SLOPE] * dx
             value = xp.where(xp.isnan(dx), values[INTERCEPT] + values[SLOPE] * at, from_centre)

@@ -27,7 +27,7 @@ from fastslope._stats.cpu.summarise import (
 )
 from fastslope._stats.line import Line, Sums, from_sums, merge, to_sums
 
-STRIDE = 32
+STRIDE = 64  # the longest
 # A row of `edges`: the count at which its core ends, and up to which `RIGHT` has been summed; the
 # ceiling above which values are left out; the reference line; the sums of the core and its right
 # edge; and for each step, those of the left.
@@ -38,7 +38,9 @@ LEFTS = RIGHT + SUMS
 
 def stride_for(window: int | None) -> int:
     """A core has at least an eighth of the window, so that its line runs close to all of it."""
-    return STRIDE if window is None else min(STRIDE, window - max(window // 8, 2) + 1)
+    if window is None or window > tree.SHORT:
+        return STRIDE
+    return min(STRIDE // 2, window - max(window // 8, 2) + 1)
 
 
 def allocate(series: int, window: int | None) -> np.ndarray:
