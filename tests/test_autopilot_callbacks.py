@@ -7,6 +7,7 @@ import types
 import numpy as np
 import pytest
 
+import fastslope as fs
 from tests import piloted_runs
 from tests.piloted_runs import Run, killed_at
 
@@ -107,14 +108,12 @@ def test_doubtful_weights_displace_no_checkpoint(fit, tmp_path, state, monkeypat
         files = (path for path in tmp_path.rglob("*") if path.suffix in (".ckpt", ".h5", ".pt"))
         return {path: path.read_bytes() for path in files}
 
+    slow_to_act = fs.DivergenceDetector(patience=500)
     with pytest.raises(InterruptedError):
-        fit({"restarts": 0}, act=killed_at(65))
+        fit({"restarts": 0, "detector": slow_to_act}, act=killed_at(65))
     good = saved()
     if state == "diverging":
         monkeypatch.setattr(piloted_runs, "Y", piloted_runs.Y + 100)
-        monkeypatch.setattr(
-            "fastslope._control.autopilot.decider.Decider._on_failure", lambda *_: None
-        )
     with pytest.raises(InterruptedError):
         fit(resume=True, epochs=10 if state == "diverging" else 12, act=killed_at(81))
     assert good and saved() == good
