@@ -48,7 +48,7 @@ def test_a_fall_that_never_ends_becomes_negligible():
     assert kinds(Trainer(patience=50).run(1 / np.arange(1, 20_000)).pilot) == SCHEDULE
 
 
-@pytest.mark.parametrize(("scale", "offset"), [(1e-9, 0), (1e6, -1e9), (1, -3), (-1, 5)])
+@pytest.mark.parametrize(("scale", "offset"), [(1e-9, 0), (1e6, -1e9), (1, 1e7), (1, -3), (-1, 5)])
 @pytest.mark.parametrize("steps", [400, None])
 def test_the_scale_offset_and_sign_of_the_loss_change_no_decision(scale, offset, steps):
     plain = Network(500.0, steps=steps).finish().pilot.events

@@ -23,6 +23,22 @@ def test_jax_recovers_from_too_high_a_rate_and_stops():
     np.testing.assert_allclose(weights, example["TRUE_WEIGHTS"], atol=example["NOISE"] / 8)
 
 
+def test_the_jax_pilot_resumes_from_a_file(tmp_path):
+    pytest.importorskip("optax")
+    example = runpy.run_path(str(EXAMPLES / "train_jax.py"))
+    runs = [example["Run"](lr) for lr in (0.01, 5.0)]
+    pilots = [fs.Autopilot(run, restarts=0, save=run.save, restore=run.restore) for run in runs]
+    first, second = runs
+    for step in range(150):
+        first.weights, first.moments, loss = example["update"](*first.save(), first.lr, step)
+        pilots[0].step(float(loss))
+    fs.save(tmp_path / "pilot.zip", pilot=pilots[0])
+    fs.load(tmp_path / "pilot.zip", pilot=pilots[1])
+    assert pilots[0].step(np.nan) == pilots[1].step(np.nan)
+    assert second.weights.any()
+    assert len({repr(example["update"](*run.save(), run.lr, 0)) for run in runs}) == 1
+
+
 def test_dask_processes_give_the_fit_of_the_whole(rng, monkeypatch):
     array = pytest.importorskip("dask.array")
     monkeypatch.syspath_prepend(EXAMPLES)

@@ -36,7 +36,7 @@ def trimmed_mean(values: Iterable[float]) -> float:
 def scatter(values: Sequence[float]) -> float:
     """About the standard deviation of the noise, whatever the trend, and at least the rounding."""
     bends = [abs(a - 2 * b + c) for a, b, c in zip(values, values[1:], values[2:], strict=False)]
-    return max(median(bends or [0.0]) / 1.65, abs(values[-1]) * 2.0**-22)
+    return max(median(bends or [0.0]) / 1.65, rounding(*values[-3:]))
 
 
 def rounding(*values: float) -> float:

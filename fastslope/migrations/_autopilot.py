@@ -30,7 +30,7 @@ def from_format_1(old: Mapping[str, Any]) -> dict[str, Any]:
         "may_retry": False,
         "drops": schedule["drops"],
         "latest": record["block"],
-        "rate": {"peak": lr, "floor": schedule["floor"] or 0.0, "applied": lr}
+        "rate": {"peak": lr, "floor": schedule["floor"] or lr * 1e-12, "applied": lr}
         | {"ramp_start": 0, "ramp_end": 0, "first_share": 1, "last_share": 1},
         "search": {"budget": 0, "spent": 0, "centre": lr, "fine": False, "rung": 0, "trials": []}
         | {"limit": math.inf, "losses": nothing, "first_losses": nothing},
