@@ -210,3 +210,17 @@ def test_a_scheduler_made_after_the_optimizer_was_loaded_does_not_undo_a_drop():
     optimizer.step()
     constant.step()
     assert rates(optimizer) == rates(first)
+
+
+def test_autopilot_tries_no_rate_until_another_scheduler_has_warmed_up():
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    warm_up = schedules.LambdaLR(optimizer, lambda step: min(step / 50, 1))
+    pilot = ft.Autopilot(model, optimizer, steps=500, schedulers=warm_up)
+    for step in range(1, 500):
+        loss = train(model, optimizer, [step])
+        warm_up.step()
+        if pilot.step(loss):
+            break
+        assert pilot.lr == rates(optimizer)[0] == pytest.approx(0.01 * min(step / 50, 1))
+    assert 50 <= step < 70 and pilot.phase == "search"

@@ -11,7 +11,7 @@ def start(run: Run) -> None:
     run.snapshots.capture_start()
     run.rate.follow()
     run.rate.raise_floor(settings.SEARCH_DEPTH)
-    if run.rate.peak and not run.options.warmup:
+    if run.rate.peak and not (run.options.warmup or run.rate.warming_up):
         trials.take_over(run)
     run.steer()
 

@@ -35,6 +35,11 @@ class Rate(Saveable):
         """Under a torch scheduler, `optimizer.lr` is only the peak of its curve."""
         return float(getattr(self.optimizer, "applied_lr", self.optimizer.lr))
 
+    @property
+    def warming_up(self) -> bool:
+        """Whether such a scheduler is still on its way to that peak."""
+        return getattr(self.optimizer, "warming_up", False)
+
     def warm_up(self, peak: float, step: int, length: int) -> None:
         self.peak, self._ramp_start, self.ramp_end = peak, step, step + length
         self._first_share, self._last_share = 0.0, 1.0

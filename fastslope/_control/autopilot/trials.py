@@ -9,7 +9,7 @@ from fastslope._control.autopilot.run import Run
 def warmup_is_over(run: Run) -> bool:
     """It lasts for as long as the user says, or goes on raising the rate."""
     seen = run.steps if run.on_loss else run.validation.count
-    rising = run.rate.follow() > 0 and 2 * run.steps < run.horizon
+    rising = (run.rate.follow() > 0 or run.rate.warming_up) and 2 * run.steps < run.horizon
     return (seen >= run.options.warmup and not rising) or 2 * run.steps >= run.deadline
 
 
