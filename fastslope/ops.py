@@ -10,6 +10,7 @@ float32, so that a constant beside it does not widen the arithmetic.
 """
 
 import math
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -49,13 +50,12 @@ def fma(a: Any, b: Any, c: Any) -> Any:
     >>> fma(0.1, 10.0, -1.0)
     5.551115123125783e-17
     """
-    if isinstance(a, Symbol) or isinstance(b, Symbol) or isinstance(c, Symbol):
+    if any(isinstance(value, Symbol) for value in (a, b, c)):
         return call("fma", a, b, c)
     rounded = a * b + c
     if not math.isfinite(rounded):
         return rounded
-    (p, q), (r, s), (t, u) = map(float.as_integer_ratio, map(float, (a, b, c)))
-    return type(rounded)((p * r * u + t * q * s) / (q * s * u))  # a quotient is rounded once
+    return type(rounded)(float(Fraction(float(a)) * Fraction(float(b)) + Fraction(float(c))))
 
 
 @jitable

@@ -15,8 +15,8 @@ from fastslope._core.distributed import AllReduce, Ranks
 from fastslope._core.inputs import HOST_SCALARS
 from fastslope._core.state import Commit, State, Stateful, require_same
 from fastslope._stats.counts import count_steps_without_decrease
-from fastslope._stats.line import centroid, estimates, probabilities
-from fastslope._stats.rows import shaped
+from fastslope._stats.line import negated
+from fastslope._stats.rows import ON_CPU, shaped
 from fastslope._stats.store import checked_state, empty_state
 from fastslope._stats.trend import trend_of
 
@@ -163,13 +163,12 @@ class PlateauScheduler(Stateful):
         return self._options.min_lr or 0.0
 
     def _event(self, plateau: Plateau) -> Event:
-        sign = 1.0 if self._options.mode == "min" else -1.0
-        slope, intercept, sigma, stderr = estimates(plateau.line, plateau.origin)
-        n, slope = int(plateau.line.n), sign * slope
-        fit = (slope, sign * intercept, sigma, stderr, *probabilities(slope, stderr))
-        centre, level = centroid(plateau.line, plateau.origin)
-        trend = trend_of((n, self.patience - n, *fit, centre, sign * level))
-        subject, verb = ("loss", "fall") if sign > 0 else ("score", "rise")
+        falling = self._options.mode == "min"
+        line = plateau.line if falling else negated(plateau.line)
+        fields = ON_CPU.line_fields(line, plateau.origin)
+        n, slope, stderr = int(line.n), fields[0], fields[3]
+        trend = trend_of((n, self.patience - n, *fields))
+        subject, verb = ("loss", "fall") if falling else ("score", "rise")
         least = self._options.min_improvement
         evidence = f"slope {slope:+.2g} ± {stderr:.2g} a step" if n > 2 else "too few finite values"
         outcome = (

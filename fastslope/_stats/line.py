@@ -51,6 +51,11 @@ def shifted(line: Line, dx: float) -> Line:
     return Line(n, x0 + dx, y0, slope, level, correction, centre, spread, norm)
 
 
+def negated(line: Line) -> Line:
+    n, x0, y0, slope, level, correction, centre, spread, norm = line
+    return Line(n, x0, -y0, -slope, -level, -correction, centre, spread, norm)
+
+
 @inlined
 def residual(dx: float, y: float, y0: float, slope: float) -> float:
     """`y - y0 - slope*dx`, rounded as the small result is rather than as its large terms are."""

@@ -14,6 +14,7 @@ from fastslope._stats.cpu.summarise import (
     LARGEST,
     Tables,
     count_finite,
+    read_line,
     summarise,
     trend_fields,
     trend_tables,
@@ -21,7 +22,7 @@ from fastslope._stats.cpu.summarise import (
 )
 from fastslope._stats.cpu.tiles import contiguous, for_tiles, position_rows
 from fastslope._stats.cpu.windows import rolling_fit, rolling_quantile, rolling_slope, slopes_of_one
-from fastslope._stats.line import estimates, probabilities
+from fastslope._stats.line import Line, estimates, probabilities
 
 __all__ = [
     "count_one",
@@ -29,6 +30,7 @@ __all__ = [
     "fit",
     "fit_one",
     "increasing_of_one",
+    "line_fields",
     "probability_negative",
     "rolling_fit",
     "rolling_quantile",
@@ -99,6 +101,10 @@ def increasing_of_one(values: np.ndarray) -> float:
     return _increasing.builds[values.dtype](contiguous(values))
 
 
+def line_fields(line: Line, origin: float) -> tuple[float, ...]:
+    return _line_fields(np.array(line, np.float64), origin)
+
+
 def probability_negative(device: Device, slope: np.ndarray, stderr: np.ndarray) -> np.ndarray:
     out = np.empty(slope.size)
     _probability_negative(slope.ravel(), stderr.flatten(), out)
@@ -140,6 +146,11 @@ def _fit_one(values: np.ndarray, ceiling: float) -> tuple[Any, ...]:
 def _increasing(values: np.ndarray) -> float:
     slope, _, _, stderr = estimates(summarise(values, 0.0, LARGEST, values[:0]), 0.0)
     return probabilities(slope, stderr)[1]
+
+
+@on_values()
+def _line_fields(line: np.ndarray, origin: float) -> tuple[float, ...]:
+    return trend_fields(read_line(line, 0), origin)
 
 
 @on_values(nogil=True)
