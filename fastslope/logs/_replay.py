@@ -8,12 +8,13 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from fastslope._control.events import Event
+from fastslope._control.options import PlateauOptions
 from fastslope._control.plateau import after_plateau
 from fastslope._control.scheduler import TESTS_PER_WINDOW
 from fastslope._stats.quantile import rank_position
 from fastslope._stats.series import fit
 
-_KEPT, _PROBABILITY, _FACTOR, _MIN_LR = 0.9, 0.51, 0.1, 1e-3
+_KEPT, _MIN_LR = 1 - PlateauOptions.quantile_discard, 1e-3
 _BATCH = 1 << 18  # values
 
 
@@ -23,7 +24,7 @@ def plateaus(losses: np.ndarray, patience: int) -> list[Event]:
     lr, step, stop = 1.0, 0, False
     while not stop and (taken := _until_plateau(losses[step:], patience)):
         step += taken
-        lr, stop = after_plateau(lr, _FACTOR, _MIN_LR)
+        lr, stop = after_plateau(lr, PlateauOptions.factor, _MIN_LR)
         trend = fit(losses[step - patience : step], axis=-1)
         reason = f"the loss shows no fall over the last {patience:,} entries"
         events.append(Event("stop" if stop else "drop", step, lr, trend, reason))
@@ -54,4 +55,4 @@ def _until_plateau(losses: np.ndarray, patience: int) -> int | None:
 
 
 def _stalled(windows: np.ndarray) -> np.ndarray:
-    return np.flatnonzero(~(fit(windows, axis=1).p_decreasing >= _PROBABILITY))
+    return np.flatnonzero(~(fit(windows, axis=1).p_decreasing >= PlateauOptions.probability))
