@@ -44,7 +44,7 @@ def run(name, lr, options):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--grid", type=float, nargs="*", default=[1e-4, 2e-4, 4e-4, 8e-4])
+    parser.add_argument("--grid", type=float, nargs="*", default=[2e-4, 3e-4, 5e-4, 1e-3])
     parser.add_argument("--starts", type=float, nargs="*", default=[1e-6, 1e-4, 1e-2])
     parser.add_argument("--spoilt", type=float, nargs="*", default=[1e-2], help="with a NaN batch")
     parser.add_argument("--steps", type=int, default=500)
