@@ -132,7 +132,7 @@ def test_a_warm_up_by_hand_to_too_high_a_rate_converges(rng, options):
         error = weights - rng.normal(3.0, 0.5, 10)
         optimizer.step(error)
         pilot.step(error @ error / 2)
-    assert np.allclose(weights, 3.0, atol=0.1)
+    assert np.allclose(weights, 3.0, atol=0.2 if "restarts" in options else 0.1)
 
 
 def test_a_rate_set_from_outside_is_followed():

@@ -236,6 +236,20 @@ def test_weights_that_the_very_last_update_spoils_are_not_left():
     assert run.pilot.done and run.excess() < 1.1
 
 
+def test_a_loss_with_no_batch_noise_gets_a_higher_rate():
+    def choice(noise):
+        x, rng = np.ones(1), np.random.default_rng(0)
+        optimizer = fs.SGD(x, lr=1e-3)
+        pilot = fs.Autopilot(optimizer, steps=2000)
+        while pilot.phase == "search":
+            loss = x[0] ** 2 / 2 + rng.normal(0, noise)
+            optimizer.step(x.copy())
+            pilot.step(loss)
+        return chosen(pilot).lr
+
+    assert 1.5 * choice(1e-3) < choice(0) < 2
+
+
 def never(*_):
     return False
 
@@ -280,6 +294,12 @@ RULES = {
         "PREFERENCE",
         (0, 0),
         test_a_fine_tune_keeps_climbing_until_a_rate_does_harm,
+    ),
+    "no batch noise": (
+        settings,
+        "EXACT_SPREAD",
+        -1,
+        test_a_loss_with_no_batch_noise_gets_a_higher_rate,
     ),
     "thrown": (settings, "THROWN", (1e9, 1e9), test_a_trial_that_is_thrown_is_given_up_at_once),
     "harm": (Search, "_is_harmless", lambda *_: True, test_a_wild_trial_is_followed_by_a_lower_one),

@@ -1,5 +1,6 @@
 """The ways of training a problem. Each returns its final loss and the steps that it took."""
 
+import contextlib
 import itertools
 import math
 from collections import deque
@@ -158,7 +159,8 @@ def with_torch(setting, make, share=None):
 def prodigy(setting):
     """It takes no rate. It has the reference's schedule, and the options advised for a warm-up."""
     options = {"weight_decay": WEIGHT_DECAY, "safeguard_warmup": True, "use_bias_correction": True}
-    return with_torch(setting, lambda p: prodigyopt.Prodigy(p, **options), linear_share)
+    with contextlib.redirect_stdout(None):  # it prints its options
+        return with_torch(setting, lambda p: prodigyopt.Prodigy(p, **options), linear_share)
 
 
 def schedule_free(setting):

@@ -33,7 +33,7 @@ def from_format_1(old: Mapping[str, Any]) -> dict[str, Any]:
         "rate": {"peak": lr, "floor": schedule["floor"] or lr * 1e-12, "applied": lr}
         | {"ramp_start": 0, "ramp_end": 0, "first_share": 1, "last_share": 1},
         "search": {"budget": 0, "spent": 0, "centre": lr, "fine": False, "rung": 0, "trials": []}
-        | {"limit": math.inf, "losses": nothing, "first_losses": nothing},
+        | {"smooth": False, "limit": math.inf, "losses": nothing, "first_losses": nothing},
         "progress": {"block": record["block"], "levels": nothing, "blocks": 0, "best": math.inf}
         | {"first_losses": first_losses, "wanted": int(not known_start), "first_window": math.inf},
         "validation": {"count": old["validations"], "best": old["best_validation"]}

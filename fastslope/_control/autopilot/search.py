@@ -34,6 +34,7 @@ class Search(Saveable):
         "spent": value("_spent", checks.integer),
         "centre": value("_centre", checks.real, 0),
         "fine": value("_fine", checks.flag),
+        "smooth": value("_smooth", checks.flag),
         "rung": value("_rung", checks.real),
         "trials": value("_trials", _saved_trials, plain=lambda trials: list(map(list, trials))),
         "limit": value("limit", checks.number),
@@ -48,6 +49,7 @@ class Search(Saveable):
         self._budget, self._spent = budget, 0
         self._centre, self._fine, self._rung = lr, False, 0.0
         self._trials: list[Trial] = []  # of this round
+        self._smooth = False  # whether a trial's loss has fallen at every step
         self.limit = math.inf  # a trial has failed if two of its losses are higher
         self.losses: list[float] = []  # of the trial under way
         self.first_losses: list[float] = []  # of all trials, and so of the first weights
@@ -81,6 +83,7 @@ class Search(Saveable):
         """Ends the trial, and returns its score."""
         losses, trial = self.losses, Trial(self._rung)
         if len(losses) >= self.length:
+            self._smooth |= losses == sorted(losses, reverse=True)
             half = losses[len(losses) // 2 :]
             jumps = sum(abs(b - a) for a, b in itertools.pairwise(half)) / (len(half) - 1)
             noise = max(jumps * math.sqrt(math.pi) / 2, scatter(half[-1:]))
@@ -119,7 +122,10 @@ class Search(Saveable):
         # A soft maximum. Where speed counts, short trials favour higher rates than a long run.
         weights = {rung: math.exp(merit) for rung, merit in merits.items()}
         rung = sum(rung * weight for rung, weight in weights.items()) / sum(weights.values())
-        return self._rate_at(rung) / 10 ** (margin * self._by_fall(best, *settings.MARGIN))
+        spread = max(self.first_losses) - min(self.first_losses)
+        exact = self._smooth and spread <= settings.EXACT_SPREAD * self._fall(best)
+        decades = settings.EXACT_MARGIN if exact else self._by_fall(best, *settings.MARGIN)
+        return self._rate_at(rung) / 10 ** (margin * decades)
 
     def _wanted(self) -> list[float]:
         """The rungs that should have been tried, the most urgent first."""

@@ -23,6 +23,8 @@ BRACKET = 2.0  # ties that make a trial clearly worse
 PLAIN_FALL = 4.0  # deviations of a loss; the next two go from no fall to a plain one
 PREFERENCE = (1.3, 0.65)  # for higher rates, in ties a decade
 MARGIN = (0.25, 0.5)  # decades from the trials' choice down to the rate for a long run
+EXACT_MARGIN = 0.15  # the same, for a loss with no batch noise
+EXACT_SPREAD = 1e-4  # which its first losses show, over its fall
 
 # The schedule.
 WARMUP_SHARE, HOLD_SHARE = 0.05, 0.5  # of the steps left after the search
