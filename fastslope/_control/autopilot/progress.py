@@ -97,10 +97,11 @@ class Progress(Saveable):
 
     def has_relapsed(self, losses: list[float]) -> bool:
         """Whether the run has lost much of its fall, or has clearly risen without one."""
-        if self.blocks <= settings.RECENT or self.level <= min(self.best, self._first_losses[0]):
-            return False
+        level, least_fall = self.level, min(self._first_losses) - self.best
+        if self.blocks <= settings.RECENT or level - self.best <= settings.RELAPSE * least_fall:
+            return False  # as nearly always, and without the dear estimates
         best = min(self.best, self.start + 2 * self._error_of_fall())
-        fall, rise = self.start - best, self.level - best
+        fall, rise = self.start - best, level - best
         if rise <= settings.RELAPSE * fall:
             return False
         # A few levels may happen to lie close together, so the latest `losses` have a say.
