@@ -102,6 +102,24 @@ def test_a_frozen_run_opens_whole_and_goes_on(frozen, name, reopen):
     assert_close(freeze.continued(run, objects), later)
 
 
+def layout(tree):
+    """The keys of a state, without its values."""
+    if isinstance(tree, dict):
+        return {key: layout(item) for key, item in tree.items()}
+    return (
+        [layout(item) for item in tree if isinstance(item, dict)][:1]
+        if type(tree) is list
+        else None
+    )
+
+
+@pytest.mark.parametrize("frozen", [FIXTURES / f"format{migrations.FORMAT}.tar.xz"], indirect=True)
+def test_a_layout_changes_only_with_the_format(frozen, name):
+    objects, saved = freeze.trained(freeze.run_named(name)), saved_dicts(frozen, name)
+    for key, item in freeze.in_files(objects).items():
+        assert layout(item.state_dict()) == layout(saved[key])
+
+
 def test_a_pickle_holds_none_of_our_attributes(name):
     for item in freeze.in_files(freeze.trained(freeze.run_named(name))).values():
         assert item.__getstate__()["attributes"].keys() <= {"label"}

@@ -81,7 +81,8 @@ def _plain(value: Any) -> Any:
         return ["dict", [[_plain(key), _plain(item)] for key, item in value.items()]]
     if type(value) in (list, tuple):
         return [type(value).__name__, list(map(_plain, value))]
-    if not isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(value, torch.Tensor):
         return ["object", value]
     if str(value.dtype) == "torch.bfloat16":
         return ["bfloat16", value.float().numpy(force=True)]
