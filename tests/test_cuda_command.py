@@ -23,6 +23,12 @@ def test_right():
 """
 
 
+@pytest.fixture(autouse=True)
+def _outside_xdist(monkeypatch):
+    """pytest-benchmark times nothing where it sees this."""
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
+
+
 def rehearse(tmp_path, *options):
     results = tmp_path / "results.txt"
     command = [sys.executable, "-m", "bench.gpu", results, "--emulated", *options]

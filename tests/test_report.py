@@ -315,7 +315,10 @@ def following():
     started = []
 
     def start(source, *options):
+        # A background job ignores SIGINT, and its children would too.
+        handler = signal.signal(signal.SIGINT, signal.default_int_handler)
         process = command(source, "--follow", "--json", *options)
+        signal.signal(signal.SIGINT, handler)
         started.append((process, threading.Timer(120, process.kill)))
         started[-1][1].start()
         return process, lambda: json.loads(process.stdout.readline())

@@ -3,6 +3,7 @@ import io
 import pytest
 
 torch = pytest.importorskip("torch")
+torch.set_num_threads(1)  # the networks are tiny, and another worker has the other core
 
 
 def network(dtype=torch.float32):
