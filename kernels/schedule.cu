@@ -31,12 +31,12 @@ DEVICE bool is_plateau(const double* ring, i64 count, const Policy& policy, Line
 }
 
 // `count` is below zero during the warm-up. Every thread keeps the same copy of the progress.
-KERNEL take_losses(const Policy* stored, Progress* progress, double* ring, double* rate,
+KERNEL take_losses(const Policy* stored, Tally* progress, double* ring, double* rate,
                    Plateau* plateaus, i64 size, const void* first, i64 stride, i64 kind,
                    double number) {
     const Losses losses{first, stride, kind, number};
     const Policy policy = *stored;
-    Progress now = *progress;
+    Tally now = *progress;
     for (i64 taken = 0; taken < size;) {
         const i64 past = now.count - policy.patience;
         const i64 to_test = past < 0 ? -past : policy.interval - past % policy.interval;
@@ -63,6 +63,6 @@ KERNEL take_losses(const Policy* stored, Progress* progress, double* ring, doubl
     if (threadIdx.x == 0) *progress = now;
 }
 
-KERNEL restart(Progress* progress) {
+KERNEL restart(Tally* progress) {
     if (threadIdx.x == 0 && progress->count > 0 && !progress->done) progress->count = 0;
 }

@@ -76,11 +76,11 @@ struct Segment {
 DEVICE Sums to_sums(Line line, double x0, double y0, double slope) {
     const double gap = line.x0 - x0, centre = gap + line.centre, steeper = line.slope - slope;
     const double level = fma(steeper, line.centre, line.level) + residual(gap, line.y0, y0, slope);
-    const double tilt = steeper + line.correction, x = line.n * centre, r = line.n * level;
+    const double excess = steeper + line.correction, x = line.n * centre, r = line.n * level;
     return {line.n,
             x,
             fma(x, centre, line.spread),
             r,
-            fma(x, level, line.spread * tilt),
-            fma(r, level, fma(line.spread * tilt, tilt, line.norm * line.norm))};
+            fma(x, level, line.spread * excess),
+            fma(r, level, fma(line.spread * excess, excess, line.norm * line.norm))};
 }

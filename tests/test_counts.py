@@ -26,7 +26,7 @@ def test_hostile_values(device, y):
     oracle.assert_counts(device, y)
 
 
-def test_s5_a_faint_line_on_an_offset(device):
+def test_a_faint_line_on_an_offset(device):
     y = device.put(np.linspace(1e-9, 0, 2000) + 1.0)
     assert device.get(fs.count_steps_without_decrease(y)) == 0
 
@@ -34,7 +34,7 @@ def test_s5_a_faint_line_on_an_offset(device):
 @pytest.mark.parametrize(
     "count", [fs.count_steps_without_decrease, fs.count_steps_without_decrease_robust]
 )
-def test_s6_trailing_nan_is_no_progress(device, count):
+def test_trailing_nan_is_no_progress(device, count):
     y = np.concatenate([np.linspace(5, 1, 500), np.full(50, np.nan)])
     assert device.get(count(device.put(y))) == 50
 

@@ -167,7 +167,7 @@ def test_the_kernels_compile(architecture, monkeypatch):
         programs.extend(cuda_rows.program(cuda_rows.source(p, table.columns), real) for p in plans)
         raise ZeroDivisionError
 
-    monkeypatch.setattr(cpu, "Rows", record)
+    monkeypatch.setattr(cpu, "RowLaunch", record)
     for dtype in (np.float64, BFLOAT16):
         with pytest.raises(ZeroDivisionError):
             fs.Adam(np.ones(2, dtype), clip_norm=1.0).step(fs.SparseRows([0], np.ones(1, dtype)))

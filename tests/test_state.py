@@ -97,20 +97,7 @@ def test_a_resumed_run_is_bit_identical(trained, clone, tmp_path):
     assert all(repr(item).startswith(f"{type(item).__name__}(") for item in resumed.values())
 
 
-def assert_close(found, expected):
-    if isinstance(expected, dict):
-        assert found.keys() == expected.keys()
-        found, expected = [found[key] for key in expected], list(expected.values())
-    if isinstance(expected, list | tuple):
-        for pair in zip(found, expected, strict=True):
-            assert_close(*pair)
-    elif isinstance(expected, float | np.ndarray):
-        np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-6)
-    else:
-        assert found == expected
-
-
-def test_format_version_1_opens_whole():
+def test_a_first_release_file_of_every_class_goes_on():
     """The file is `advance(make_all(), 0, 300)` as first released. Never write it again."""
     fs.load(VERSION_1, **(objects := make_all()))
     assert [event.step for event in objects["scheduler"].extend([1.0] * 300)] == [365]

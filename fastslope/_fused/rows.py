@@ -61,7 +61,7 @@ class RowRunner:
         self._label, self._slot = layout.structure.label("grad", index), layout.slots[index]
         table = Table(layout, {**operands, "weights": weights.addresses}, [])
         backend = layout.device.backend("_fused.rows")
-        self._rows = backend.Rows(table, index, plans, working(self._slot.dtype), totals)
+        self._rows = backend.RowLaunch(table, index, plans, working(self._slot.dtype), totals)
 
     def check(self, grad: SparseRows, write: bool) -> _Checked:
         """On a GPU this waits, if the indices are there."""

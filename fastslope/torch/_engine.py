@@ -18,7 +18,7 @@ from fastslope._optim.rate import Rate
 from fastslope._optim.stepper import Call, Stepper, needs_norm, take_step
 from fastslope.torch import _mesh, _moments
 from fastslope.torch._sparse import sparse_rows
-from fastslope.torch._watch import Watch, address_of
+from fastslope.torch._watch import StateGuard, address_of
 
 _gradient_of = operator.attrgetter("grad")
 
@@ -77,7 +77,7 @@ class Engine:
         self._adapted = [p for part in self.parts.values() for p in part.adapted]
         simple = self._reduce is None and not self._adapted
         self._only = next(iter(self.parts.values())) if simple else None
-        self._watch: Watch | None = None  # from the first step
+        self._watch: StateGuard | None = None  # from the first step
         self._steps_left = _moments.MOST_STEPS_OF_AN_ENGINE
 
     def _admit(
@@ -113,7 +113,7 @@ class Engine:
         if self._watch is None:
             for p in filter(self._new_state.get, self._new_state):
                 optimizer.state[p].update(self._new_state[p])
-            self._new_state, self._watch = {}, Watch(optimizer, self._adapted, self._idle)
+            self._new_state, self._watch = {}, StateGuard(optimizer, self._adapted, self._idle)
         if not calls and any(map(needs_norm, self._groups)):
             self._reduce(calls)  # other ranks are waiting
         take_step(calls, 1.0, self._reduce)

@@ -18,7 +18,7 @@ def address_of(value: Any) -> int:
     return local(value).data_ptr() if dense else 0
 
 
-class Watch:
+class StateGuard:
     """A step's own guard sees the parameters move, but for `adapted` ones, which it never meets.
 
     State is held weakly, so that whoever drops or offloads it frees its memory.

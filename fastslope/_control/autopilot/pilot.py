@@ -5,7 +5,7 @@ from types import SimpleNamespace
 from typing import Any, ClassVar
 
 from fastslope._control.autopilot import decider
-from fastslope._control.autopilot.rate import Rate
+from fastslope._control.autopilot.rate import RateCurve
 from fastslope._control.autopilot.readback import Readback
 from fastslope._control.autopilot.run import Run
 from fastslope._control.autopilot.settings import BLOCK, LARGEST, PilotOptions
@@ -117,7 +117,9 @@ class Autopilot(Stateful):
             optimizer = Rates(optimizer)
         self._ranks = None if all_reduce is None else Ranks(all_reduce)
         snapshots = Snapshots(optimizer, save, restore)
-        self._run = Run(Rate(optimizer), options or PilotOptions(), watch or Watch(), snapshots)
+        self._run = Run(
+            RateCurve(optimizer), options or PilotOptions(), watch or Watch(), snapshots
+        )
         self._unread = Readback()
         # Most losses decide nothing, so up to `_calm_limit` within two bounds are only collected.
         self._calm: list[float] = []

@@ -10,7 +10,7 @@ from fastslope._core.state import Saveable, value
 _STAIRS = 64  # the fewest of which a long ramp is made
 
 
-class Rate(Saveable):
+class RateCurve(Saveable):
     """`step` counts the steps made. A ramp is made of stairs, as setting a rate takes time."""
 
     _saved: ClassVar = {

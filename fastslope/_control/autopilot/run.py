@@ -9,7 +9,7 @@ import numpy as np
 from fastslope._control.autopilot import settings
 from fastslope._control.autopilot.failures import Failures
 from fastslope._control.autopilot.progress import Progress
-from fastslope._control.autopilot.rate import Rate
+from fastslope._control.autopilot.rate import RateCurve
 from fastslope._control.autopilot.search import Search
 from fastslope._control.autopilot.settings import NEVER, PilotOptions
 from fastslope._control.autopilot.snapshots import Snapshots
@@ -53,7 +53,7 @@ class Run(Saveable):
     }
 
     def __init__(
-        self, rate: Rate, options: PilotOptions, watch: Watch, snapshots: Snapshots
+        self, rate: RateCurve, options: PilotOptions, watch: Watch, snapshots: Snapshots
     ) -> None:
         self.rate, self.watch, self.snapshots = rate, watch, snapshots
         self.search, self.progress = Search(), Progress()

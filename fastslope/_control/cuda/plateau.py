@@ -21,7 +21,7 @@ HELD = 4096  # decisions that can wait on the device to be collected
 _FORMULAS = ((shows_progress, Line, float, float), (after_plateau, float, float, float))
 
 
-class Progress(NamedTuple):
+class Tally(NamedTuple):
     count: int  # type: ignore[assignment]
     steps: int
     done: int
@@ -29,7 +29,7 @@ class Progress(NamedTuple):
 
 
 def schedule_program(threads: int) -> Program:
-    structs = {kind.__name__: kind for kind in (Line, Policy, Plateau, Progress)}
+    structs = {kind.__name__: kind for kind in (Line, Policy, Plateau, Tally)}
     return program("schedule.cu", FLOAT64, threads, _FORMULAS, HELD=HELD, **structs)
 
 
@@ -39,7 +39,7 @@ class PlateauTest:
     def __init__(self, device: Gpu, patience: int, rate: Array) -> None:
         xp, self.device = device.xp, device
         self._policy = xp.zeros(record_dtype(Policy).itemsize, np.uint8)
-        self._progress = xp.zeros(len(Progress._fields), np.int64)
+        self._progress = xp.zeros(len(Tally._fields), np.int64)
         self._ring = xp.zeros((1, patience), np.float64)
         self._plateaus = xp.zeros((HELD, record_dtype(Plateau).itemsize), np.uint8)
         self._code = schedule_program(threads_for(patience))
@@ -63,8 +63,8 @@ class PlateauTest:
     def restart(self) -> None:
         self._code.launch(self.device, "restart", 1, self._progress)
 
-    def _read(self) -> Progress:
-        return Progress(*self.device.to_host(self._progress).tolist())
+    def _read(self) -> Tally:
+        return Tally(*self.device.to_host(self._progress).tolist())
 
     def collect(self) -> list[Plateau]:
         made = self._read().plateaus
@@ -97,5 +97,5 @@ class PlateauTest:
         self._policy.set(np.array([state["policy"]], record_dtype(Policy)).view(np.uint8))
         self._ring.set(as_ring(state["values"], state["count"], np.zeros(self._ring.shape)))
         count = state["count"] - state["warmup_left"]
-        self._progress.set(np.array(Progress(count, state["steps"], state["done"], 0), np.int64))
+        self._progress.set(np.array(Tally(count, state["steps"], state["done"], 0), np.int64))
         self._collected, self._waiting = 0, []

@@ -35,7 +35,7 @@ def _sum_rows(values: Any, rows: Any, slots: Any, summed: Any) -> int:
     return count
 
 
-class Rows:
+class RowLaunch:
     def __init__(
         self, table: Table, index: int, plans: Sequence[Plan], real: str, totals: np.ndarray
     ) -> None:

@@ -53,7 +53,7 @@ def program(work: str, real: str) -> Program:
     return Program("rows.cu", work, {"Real": real})
 
 
-class Rows:
+class RowLaunch:
     def __init__(
         self, table: Table, index: int, plans: Sequence[Plan], real: str, totals: Array
     ) -> None:

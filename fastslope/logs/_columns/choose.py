@@ -7,16 +7,16 @@ import operator
 from fastslope.logs._columns import names as meaning
 from fastslope.logs._columns.labels import separated
 from fastslope.logs._columns.names import is_anonymous, is_counter, loss_rank, words
-from fastslope.logs._columns.table import MOST_EXAMINED, Table
+from fastslope.logs._columns.table import MOST_EXAMINED, Columns
 from fastslope.logs._log import LogError, NoSeries, listing, quoted
 
-Owners = dict[str, Table]
+Owners = dict[str, Columns]
 
 _STRAY = 2  # entries, as of a setting or a closing summary
 _SERIES = 10
 
 
-def choose(tables: list[Table], column: str | None, notes: list[str]) -> tuple[Table, str]:
+def choose(tables: list[Columns], column: str | None, notes: list[str]) -> tuple[Columns, str]:
     owners: Owners = {}
     for table in tables:
         for part in separated(table):
@@ -106,7 +106,7 @@ def _only_series(owners: Owners) -> str:
     return unnamed[0]
 
 
-def _sum(owners: Owners, terms: list[str]) -> tuple[Table, str]:
+def _sum(owners: Owners, terms: list[str]) -> tuple[Columns, str]:
     table, total = owners[terms[0]], " + ".join(terms)
     columns = [owners[name].numbers(name) for name in terms]
     if not all(column.is_null().equals(columns[0].is_null()) for column in columns):
@@ -117,7 +117,7 @@ def _sum(owners: Owners, terms: list[str]) -> tuple[Table, str]:
     ), total
 
 
-def _has_steps(table: Table) -> bool:
+def _has_steps(table: Columns) -> bool:
     return any(table.cells(name).n_unique() > 1 for name in meaning.step_names(table.names))
 
 

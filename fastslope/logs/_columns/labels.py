@@ -6,12 +6,12 @@ import functools
 import polars as pl
 
 from fastslope.logs._columns.names import is_counter, is_held_out, label_kind
-from fastslope.logs._columns.table import Table
+from fastslope.logs._columns.table import Columns
 
 _MOST_GROUPS = 1000
 
 
-def separated(table: Table) -> list[Table]:
+def separated(table: Columns) -> list[Columns]:
     table = dataclasses.replace(table, cells=functools.cache(table.cells))
     has_value = any(name.lower() == "value" for name in table.names)
     for name in table.names:
@@ -50,7 +50,7 @@ def separated(table: Table) -> list[Table]:
     return [table]
 
 
-def _part(table: Table, label: str, rows: pl.Series, prefix: str, is_metric: bool) -> Table:
+def _part(table: Columns, label: str, rows: pl.Series, prefix: str, is_metric: bool) -> Columns:
     def renamed(name: str) -> str:
         if name.lower() == "value":
             return prefix[:-1] if is_metric else name

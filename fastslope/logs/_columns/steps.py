@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from fastslope.logs._columns import names as meaning
-from fastslope.logs._columns.table import Table
+from fastslope.logs._columns.table import Columns
 from fastslope.logs._log import Log, LogError, quoted
 
 _GUESSED = (meaning.LINE_COUNTER, meaning.OUTER_COUNTER)
@@ -34,7 +34,7 @@ class _Entries:
         return by_step, False
 
 
-def series(table: Table, column: str, notes: list[str]) -> Log:
+def series(table: Columns, column: str, notes: list[str]) -> Log:
     values = table.numbers(column)
     rows = values.is_not_null()
     if not rows.any():
@@ -81,7 +81,7 @@ def series(table: Table, column: str, notes: list[str]) -> Log:
 
 
 def _first_usable(
-    table: Table, names: list[str], rows: pl.Series, whole: bool
+    table: Columns, names: list[str], rows: pl.Series, whole: bool
 ) -> tuple[str | None, np.ndarray | None]:
     for name in names:
         try:
@@ -104,7 +104,7 @@ def _first_usable(
     return None, None
 
 
-def _bad_gradients(table: Table, rows: pl.Series) -> np.ndarray | None:
+def _bad_gradients(table: Columns, rows: pl.Series) -> np.ndarray | None:
     for name in filter(meaning.is_gradient_norm, table.names):
         norms = table.cells(name).filter(rows).cast(pl.Float64, strict=False)
         return (~norms.is_finite()).fill_null(False).to_numpy()

@@ -28,7 +28,7 @@ def entry_place(row: int) -> str:
 
 
 @dataclass(frozen=True)
-class Table:
+class Columns:
     """Named columns of equal length, each made when asked for. A null is an absent entry.
 
     `notes` hold if a series of this table is read. One that `is_aside` is read only by name.

@@ -5,7 +5,7 @@ from typing import BinaryIO
 import numpy as np
 
 from fastslope.logs._columns.names import loss_rank
-from fastslope.logs._columns.table import Table
+from fastslope.logs._columns.table import Columns
 from fastslope.logs._formats import array, console, delimited, events, json
 from fastslope.logs._formats.fields import fields
 from fastslope.logs._formats.tail import is_cut_short
@@ -15,7 +15,7 @@ from fastslope.logs._log import NoSeries, quoted
 _FEW = 2  # lines that hold a loss, as a title or a summary may
 
 
-def read_tables(file: BinaryIO, size: int, growing: bool, notes: list[str]) -> list[Table]:
+def read_tables(file: BinaryIO, size: int, growing: bool, notes: list[str]) -> list[Columns]:
     """The tables in a file's first `size` bytes. They read from it for as long as they are used."""
     opening = file.read(12)
     file.seek(0)

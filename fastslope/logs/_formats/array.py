@@ -5,11 +5,11 @@ from typing import BinaryIO
 import numpy as np
 import polars as pl
 
-from fastslope.logs._columns.table import Table, unique_names
+from fastslope.logs._columns.table import Columns, unique_names
 from fastslope.logs._log import LogError, quoted
 
 
-def read(file: BinaryIO) -> Table:
+def read(file: BinaryIO) -> Columns:
     try:
         array = np.load(file, allow_pickle=False)
     except Exception as error:  # a damaged header surfaces as many types
@@ -25,4 +25,6 @@ def read(file: BinaryIO) -> Table:
     numeric = {name: column for name, column in columns.items() if column.dtype.kind in "fiu"}
     if not numeric:
         raise LogError(f"the array holds {quoted(str(array.dtype))}, not real numbers")
-    return Table("NumPy array", list(numeric), lambda name: pl.Series(numeric[name].astype(float)))
+    return Columns(
+        "NumPy array", list(numeric), lambda name: pl.Series(numeric[name].astype(float))
+    )

@@ -12,8 +12,8 @@ import polars as pl
 
 from fastslope.logs._columns import names as meaning
 from fastslope.logs._columns.names import is_anonymous, is_context, loss_rank
-from fastslope.logs._columns.table import NUMBER, Table
-from fastslope.logs._formats.fields import Field, fields, headers, row
+from fastslope.logs._columns.table import NUMBER, Columns
+from fastslope.logs._formats.fields import NamedValue, fields, headers, row
 from fastslope.logs._formats.shapes import Shapes
 from fastslope.logs._formats.text import Text
 from fastslope.logs._log import LogError
@@ -38,7 +38,7 @@ class _Kind:
         return meaning.epoch_names(self.names)[:1] + meaning.step_names(self.names)[:1]
 
 
-def read(text: Text) -> list[Table]:
+def read(text: Text) -> list[Columns]:
     """The tables, longest first. A name that an earlier one has is told apart by its line."""
     console = _Console(Shapes(text))
     kinds = sorted(console.kinds(), key=lambda kind: (-len(kind.lines), -len(kind.counters)))
@@ -113,7 +113,7 @@ class _Console:
         """A few bare numbers among much prose, as in printed settings, are no series."""
         return 4 * len(rows.lines) >= np.sum(self._lines_where(str.strip)[rows.lines[0] :])
 
-    def table(self, kind: _Kind, names: dict[str, str], kinds: list[_Kind]) -> Table:
+    def table(self, kind: _Kind, names: dict[str, str], kinds: list[_Kind]) -> Columns:
         borrowed = _lenders(kind, kinds, is_first=list(names) == kind.names)
 
         def cells(name: str) -> pl.Series:
@@ -127,11 +127,11 @@ class _Console:
             return f"line {kind.lines[row] + 1:,}"
 
         if not kind.is_rows:
-            return Table("text", [*names, *borrowed], cells, place)
+            return Columns("text", [*names, *borrowed], cells, place)
         skipped = np.sum(self._lines_where(str.strip)[kind.lines[0] :]) - len(kind.lines)
         notes = (f"Skipped {skipped:,} lines of text between the rows.",) * bool(skipped)
         format = "one number a line" if len(kind.names) == 1 else "columns"
-        return Table(format, [*names, *borrowed], cells, place, notes)
+        return Columns(format, [*names, *borrowed], cells, place, notes)
 
     def _lines_where(self, test: Callable[[str], Any]) -> np.ndarray:
         return np.array([bool(test(shape)) for shape in self._texts], bool)[self._of_line]
@@ -178,7 +178,7 @@ class _Console:
         return pl.Series(np.append(counts, counts[-1] + 1)[index])
 
 
-def _parsed(shapes: list[str]) -> list[list[Field]]:
+def _parsed(shapes: list[str]) -> list[list[NamedValue]]:
     known: dict[int, list[str]] = {}
     parsed = []
     has_rows = False

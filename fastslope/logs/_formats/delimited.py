@@ -19,7 +19,7 @@ from fastslope.logs._columns.table import (
     MOST_EXAMINED,
     NONFINITE,
     NUMBER,
-    Table,
+    Columns,
     is_number,
     line_place,
     unique_names,
@@ -32,7 +32,7 @@ _FIELD = re.compile(rf"[:=]\s*{NUMBER}")
 _PIECE = 1 << 23  # characters that are worth Polars' threads
 
 
-class Layout(NamedTuple):
+class Dialect(NamedTuple):
     """`start` is the index of the first line of data. The counts are of the sampled lines."""
 
     losses: int
@@ -42,11 +42,11 @@ class Layout(NamedTuple):
     names: list[str]
 
 
-def find_layout(text: Text) -> Layout | None:
+def find_layout(text: Text) -> Dialect | None:
     return max(filter(None, (_layout(text, separator) for separator in _FORMATS)), default=None)
 
 
-def read(text: Text, layout: Layout) -> Table:
+def read(text: Text, layout: Dialect) -> Columns:
     """Columns that are likely to be asked for together are read in one pass over the file."""
     names, columns = layout.names, {}
 
@@ -62,10 +62,10 @@ def read(text: Text, layout: Layout) -> Table:
         return columns[name]
 
     place, decimal_comma = line_place(layout.start + 1), layout.separator == ";"
-    return Table(_FORMATS[layout.separator], names, cells, place, comma_is_decimal=decimal_comma)
+    return Columns(_FORMATS[layout.separator], names, cells, place, comma_is_decimal=decimal_comma)
 
 
-def _frames(text: Text, layout: Layout, wanted: list[str]) -> Iterator[pl.DataFrame]:
+def _frames(text: Text, layout: Dialect, wanted: list[str]) -> Iterator[pl.DataFrame]:
     separator, width, line = layout.separator, len(layout.names), layout.start + 1
     # A made-up header keeps blank first lines, so that rows map to lines. Its spare name is for
     # the cell that a row should not have.
@@ -119,7 +119,7 @@ def _compact(name: str, cells: pl.Series) -> pl.Series:
     return cells.set((cells.str.strip_chars(' "\ufeff') == name).fill_null(False), None)
 
 
-def _layout(text: Text, separator: str) -> Layout | None:
+def _layout(text: Text, separator: str) -> Dialect | None:
     """The first line of names that numbers follow; titles, settings and units may surround it."""
     rows = [_split(line, separator) for line in text.head + text.tail]
     is_data = [_is_data(row) for row in rows]
@@ -139,7 +139,7 @@ def _layout(text: Text, separator: str) -> Layout | None:
                 names = (known or fitting)[-1]
                 places = [at for at, name in enumerate(names) if loss_rank(name) is not None]
                 losses = sum(any(_numeric(r[at : at + 1]) for at in places) for r in rows[index:])
-                unfamiliar = Layout(losses, count, separator, index, unique_names(names))
+                unfamiliar = Dialect(losses, count, separator, index, unique_names(names))
                 if known:
                     break
             headers.clear()

@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
 
-from fastslope.logs._columns.table import Table
+from fastslope.logs._columns.table import Columns
 from fastslope.logs._log import EVENTS, LogError
 
 _Field = descriptor_pb2.FieldDescriptorProto
@@ -28,7 +28,7 @@ def is_event_file(data: bytes) -> bool:
     return len(data) >= 12 and _checksums([data[:8]])[0] == int.from_bytes(data[8:12], "little")
 
 
-def read(data: bytes, notes: list[str]) -> list[Table]:
+def read(data: bytes, notes: list[str]) -> list[Columns]:
     """One table for each tag that holds scalars."""
     events = _records(data, notes)
     steps = np.zeros(len(events))
@@ -54,11 +54,11 @@ def read(data: bytes, notes: list[str]) -> list[Table]:
     ]
 
 
-def _table(tag: str, steps: np.ndarray, values: np.ndarray, path: tuple[int, ...]) -> Table:
+def _table(tag: str, steps: np.ndarray, values: np.ndarray, path: tuple[int, ...]) -> Columns:
     def cells(name: str) -> pl.Series:
         return _scalars(values.tolist(), path) if name == tag else pl.Series(steps)
 
-    return Table(EVENTS, ["step", tag], cells)
+    return Columns(EVENTS, ["step", tag], cells)
 
 
 def _records(data: bytes, notes: list[str]) -> list[bytes]:

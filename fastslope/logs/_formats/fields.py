@@ -39,7 +39,7 @@ _NUMERIC_CELL = re.compile(rf'"?({NUMBER}(?:(?<![a-zA-Z])\w*)?)"?')
 _DECIMAL_COMMA = re.compile(r"[-−]?\d+(,\d+([eE][-+]?\d+)?)?")
 
 
-class Field(NamedTuple):
+class NamedValue(NamedTuple):
     """`lead` is the word before the name, which tells one kind of line from another."""
 
     name: str
@@ -48,7 +48,7 @@ class Field(NamedTuple):
     lead: str = ""
 
 
-def fields(line: str, phase: str = "") -> list[Field]:
+def fields(line: str, phase: str = "") -> list[NamedValue]:
     """The numbers that a line names, and its counters, named or not.
 
     >>> [field.name for field in fields("[3/50] train loss: 0.5 | Val: loss=0.7")]
@@ -56,12 +56,12 @@ def fields(line: str, phase: str = "") -> list[Field]:
     """
     line = line[:_LONGEST_LINE]
     if boxed := _BOXED.fullmatch(line):
-        return [Field(boxed[1], *boxed.span(2))]
+        return [NamedValue(boxed[1], *boxed.span(2))]
     if "it" in line and (bar := _BAR_BEFORE.match(line)):  # a print that followed an open bar
         line = _blanked(line, bar)
     found = []
     if rank := _RANK.search(line):
-        found, line = [Field("rank", *rank.span(1))], _blanked(line, rank)
+        found, line = [NamedValue("rank", *rank.span(1))], _blanked(line, rank)
     is_bar = _BAR.search(line) is not None
     if not is_bar and (clock := _CLOCK.search(line)):
         line = _blanked(line, clock)
@@ -70,14 +70,14 @@ def fields(line: str, phase: str = "") -> list[Field]:
     if not any(loss_rank(it.name) is not None for it in found) and (
         early := _EARLY_VALUE.search(line)
     ):
-        found.append(Field(early[2], *early.span(1)))
+        found.append(NamedValue(early[2], *early.span(1)))
     found += _unnamed(line, found, is_bar)
     names = unique_names([field.name for field in found])
     return [field._replace(name=name) for field, name in zip(found, names, strict=True)]
 
 
-def _named(line: str, phase: str) -> list[Field]:
-    found: list[Field] = []
+def _named(line: str, phase: str) -> list[NamedValue]:
+    found: list[NamedValue] = []
     before: list[str] = []
     end, lead, promised = 0, "", ""
     for token in _TOKEN.finditer(line):
@@ -103,19 +103,19 @@ def _named(line: str, phase: str) -> list[Field]:
         if (token["sign"].strip() or not is_whole or is_known(word)) and not (
             is_whole and is_phase(word)  # the epoch, in "Train: 3 [50/73]"
         ):
-            found.append(Field(name, *token.span("value"), lead))
+            found.append(NamedValue(name, *token.span("value"), lead))
             late = is_counter(word) and _LATE_VALUE.match(line, end)
             if late and (promised or not line[late.end() :].strip()):
-                found.append(Field(promised or "value", *late.span("value")))
+                found.append(NamedValue(promised or "value", *late.span("value")))
             if before and is_phase(before[-1]) and loss_rank(word) is not None:
                 phase = ""  # "val loss: 1, lr: 2" qualifies one field, not the line
         elif is_phase(word) and line[end : end + 1] == " ":
-            found.append(Field(meaning.OUTER_COUNTER, *token.span("value")))
+            found.append(NamedValue(meaning.OUTER_COUNTER, *token.span("value")))
         before, lead = [], ""
     return found
 
 
-def _unnamed(line: str, named: list[Field], is_bar: bool) -> list[Field]:
+def _unnamed(line: str, named: list[NamedValue], is_bar: bool) -> list[NamedValue]:
     """Counters such as [20] and 50/99. The last of them runs fastest."""
     names, taken = [field.name for field in named], {field.start for field in named}
     has_step = bool(meaning.step_names(names))
@@ -129,13 +129,13 @@ def _unnamed(line: str, named: list[Field], is_bar: bool) -> list[Field]:
     if counters and (is_bar or not has_step):
         match, kind = counters.pop()
         found.append(
-            Field(meaning.BAR_COUNTER if is_bar else meaning.LINE_COUNTER, *match.span(kind))
+            NamedValue(meaning.BAR_COUNTER if is_bar else meaning.LINE_COUNTER, *match.span(kind))
         )
         if match["end"]:
-            found.append(Field(meaning.COUNTER_END, *match.span("end")))
+            found.append(NamedValue(meaning.COUNTER_END, *match.span("end")))
     if counters and not meaning.epoch_names(names):
         match, kind = counters.pop()
-        found.append(Field(meaning.OUTER_COUNTER, *match.span(kind)))
+        found.append(NamedValue(meaning.OUTER_COUNTER, *match.span(kind)))
     return found
 
 
@@ -152,7 +152,7 @@ def headers(line: str) -> list[list[str]]:
     ]
 
 
-def row(line: str, known_headers: dict[int, list[str]]) -> list[Field]:
+def row(line: str, known_headers: dict[int, list[str]]) -> list[NamedValue]:
     """The cells of a row of numbers, named by the header of its width or else by their places."""
     line = _TENSOR.sub(lambda match: f"{' ' * 7}{match[1]}".ljust(len(match[0])), line)
     bar = re.search(r": +\d+%", line)
@@ -165,9 +165,9 @@ def row(line: str, known_headers: dict[int, list[str]]) -> list[Field]:
         # A counter may be written as 3/100.
         matches = _NUMERIC_CELL.match if is_counter(name) else _NUMERIC_CELL.fullmatch
         if number := matches(line, *cell.span()):
-            found.append(Field(name, *number.span(1)))
+            found.append(NamedValue(name, *number.span(1)))
         elif found and cell[0].lower() in ABSENT:
-            found.append(Field(name, *cell.span()))
+            found.append(NamedValue(name, *cell.span()))
         elif is_known(name) or meaning.is_anonymous(name):
             return []
     if 2 * len(found) < len(cells):

@@ -11,7 +11,7 @@ import jiter
 import polars as pl
 
 from fastslope.logs._columns.names import is_context, is_known
-from fastslope.logs._columns.table import MOST_EXAMINED, Table, line_place, unique_names
+from fastslope.logs._columns.table import MOST_EXAMINED, Columns, line_place, unique_names
 from fastslope.logs._formats.text import Text
 from fastslope.logs._log import LogError
 
@@ -67,7 +67,7 @@ def find_document(lines: Text, head: list[str]) -> str | None:
     return None
 
 
-def read_lines(text: Text, notes: list[str]) -> Table:
+def read_lines(text: Text, notes: list[str]) -> Columns:
     """One record a line. Other lines, such as a title, count as empty records."""
     skipped: set[int] = set()
 
@@ -108,7 +108,7 @@ def _record(line: str, number: int, skipped: set[int]) -> Record:
     return {}
 
 
-def read_document(text: str, notes: list[str]) -> list[Table]:
+def read_document(text: str, notes: list[str]) -> list[Columns]:
     with contextlib.suppress(ValueError):
         return [_trainer_history(text)]
     try:
@@ -118,7 +118,7 @@ def read_document(text: str, notes: list[str]) -> list[Table]:
     return list(_tables(document, "", notes))
 
 
-def _trainer_history(text: str) -> Table:
+def _trainer_history(text: str) -> Columns:
     """Reads a trainer_state.json in batches, which takes half the time and far less memory.
 
     Raises ValueError unless the text is laid out as the Trainer writes it.
@@ -141,7 +141,7 @@ def _trainer_history(text: str) -> Table:
     return _records(parsed)
 
 
-def _tables(node: Any, path: str, notes: list[str]) -> Iterator[Table]:
+def _tables(node: Any, path: str, notes: list[str]) -> Iterator[Columns]:
     if isinstance(node, list):
         kinds = set(map(type, node))
         if kinds == {dict}:
@@ -172,11 +172,11 @@ def _tables(node: Any, path: str, notes: list[str]) -> Iterator[Table]:
         yield from (_columns(columns) for columns in by_length.values())
 
 
-def _columns(columns: dict[str, list[Any]]) -> Table:
-    return Table("JSON", list(columns), lambda name: _series(columns[name]))
+def _columns(columns: dict[str, list[Any]]) -> Columns:
+    return Columns("JSON", list(columns), lambda name: _series(columns[name]))
 
 
-def _records(source: Callable[[], Iterable[list[Record]]], prefix: str = "") -> Table:
+def _records(source: Callable[[], Iterable[list[Record]]], prefix: str = "") -> Columns:
     """Keeps the columns that are likely to be asked for; the rest cost a second pass."""
     names, columns = _gathered(source(), lambda name: is_known(name) or is_context(name))
 
@@ -188,7 +188,7 @@ def _records(source: Callable[[], Iterable[list[Record]]], prefix: str = "") -> 
             )
         return _series(columns[key])
 
-    return Table("JSON", [prefix + name for name in names], cells)
+    return Columns("JSON", [prefix + name for name in names], cells)
 
 
 def _gathered(
