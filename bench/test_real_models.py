@@ -34,13 +34,16 @@ def two_groups(model):
 
 
 @pytest.mark.parametrize("averaged", [False, True])
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("dtype", "moments"),
+    [("float32", "float32"), ("bfloat16", "float32"), ("bfloat16", "bfloat16")],
+)
 @pytest.mark.parametrize("size", TRANSFORMERS)
-def test_two_groups_with_clipping(race, size, dtype, averaged):
+def test_two_groups_with_clipping(race, size, dtype, moments, averaged):
     shapes, *targets = TRANSFORMERS[size]
     mine, theirs = (model_with_gradients(shapes, getattr(torch, dtype)) for _ in range(2))
     average = fs.EMA(DECAY) if averaged else None
-    ours = ft.AdamW(two_groups(mine), LR, clip_norm=CLIP, average=average)
+    ours = ft.AdamW(two_groups(mine), LR, clip_norm=CLIP, average=average, state_dtype=moments)
     fused, listed = torch.optim.AdamW(two_groups(theirs), LR, fused=True), list(theirs)
     ema = swa_utils.get_ema_multi_avg_fn(DECAY)
     copy = swa_utils.AveragedModel(theirs, multi_avg_fn=ema) if averaged else None
@@ -57,7 +60,7 @@ def test_two_groups_with_clipping(race, size, dtype, averaged):
     assert (mine[2] - theirs[2]).abs().mean() < LR / 5
     work = "AdamW, two groups, clipping" + ", EMA" * averaged
     peers = {"clip_grad_norm_ + fused" + " + AveragedModel" * averaged: peer}
-    label = f"{work}, {len(shapes)} tensors of {size} {dtype} weights"
+    label = f"{work}, {len(shapes)} tensors of {size} {dtype} weights, {moments} moments"
     race(label, ours.step, peers, target=targets[averaged], rounds=9 if size == "3e6" else 5)
 
 
