@@ -6,12 +6,12 @@ import pickletools
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import fastslope as fs
 from fastslope import migrations
 from tests.saved import callbacks, freeze
+from tests.saved.compare import assert_close
 
 FIXTURES = Path(__file__).parent / "fixtures"
 PUBLIC = {"fastslope"} | {f"fastslope.{name}" for name in ("torch", "logs", *freeze.FRAMEWORKS)}
@@ -29,19 +29,6 @@ def name(request):
     if request.param.startswith("torch"):
         pytest.importorskip("torch")
     return request.param
-
-
-def assert_close(found, expected):
-    if isinstance(expected, dict):
-        assert set(map(str, found)) == set(map(str, expected))
-        found, expected = [found[key] for key in expected], list(expected.values())
-    if isinstance(expected, list | tuple):
-        for pair in zip(found, expected, strict=True):
-            assert_close(*pair)
-    elif isinstance(expected, float | np.ndarray):
-        np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-6)
-    else:
-        assert found == expected
 
 
 def saved_dicts(frozen, name):

@@ -17,7 +17,9 @@ import pytest
 
 import fastslope as fs
 from fastslope._core.state import Stateful
+from fastslope._core.state_file import _read
 from tests.interrupts import interrupted_at
+from tests.saved.compare import assert_close
 
 VERSION_1 = Path(__file__).parent / "fixtures" / "version1.state"
 
@@ -97,9 +99,21 @@ def test_a_resumed_run_is_bit_identical(trained, clone, tmp_path):
     assert all(repr(item).startswith(f"{type(item).__name__}(") for item in resumed.values())
 
 
-def test_a_first_release_file_of_every_class_goes_on():
+def as_format_1(state, old):
+    """Without the keys that later formats have added."""
+    if not isinstance(old, dict):
+        return state
+    return {key: 1 if key == "format" else as_format_1(state[key], old[key]) for key in old}
+
+
+def test_format_version_1_opens_whole():
     """The file is `advance(make_all(), 0, 300)` as first released. Never write it again."""
     fs.load(VERSION_1, **(objects := make_all()))
+    old, pilot = _read(VERSION_1), objects["pilot"]
+    old_pilot = old.pop("pilot")  # whose layout is new
+    assert_close(as_format_1(states(objects), old), old)
+    assert pilot.lr == old_pilot["lr"]
+    assert [event.reason for event in pilot.events] == [e["reason"] for e in old_pilot["events"]]
     assert [event.step for event in objects["scheduler"].extend([1.0] * 300)] == [365]
     assert advance(objects, 300, 310)["sgd"].steps == 310
 
