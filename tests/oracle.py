@@ -84,8 +84,11 @@ def correlated_fit(values, discard=0.0, x=None):
     blocks = [np.arange(n) * count // n == block for block in range(count)]
     between, explained = (sum(v[b].sum() ** 2 / int(b.sum()) for b in blocks) for v in (r, dx))
     ratio = max(float(between / (count - 1 - explained / spread) / squares * (n - 2)), 0.25)
-    memory = max(float(4 * squares / (np.diff(r) ** 2).sum()) - 2, 0)
-    stderr = plain.stderr * math.sqrt(ratio * (1 + 8 * min(memory / n, 0.25)))
+    jumps = float((np.diff(r) ** 2).sum() / squares)
+    memory = 4 / jumps - 1
+    of_blocks = ratio * (1 + 8 * np.clip((memory - 1) / n, 0, 0.25))
+    of_a_walk = n * (n - 2) * jumps / 10 * min(7 * memory / n, 1) ** 4
+    stderr = plain.stderr * math.sqrt(max(of_blocks, of_a_walk))
     tails = (stats.t.sf(sign * plain.slope / stderr, count - 2) for sign in (1, -1))
     return fs.Trend(*astuple(plain)[:5], stderr, *tails)
 

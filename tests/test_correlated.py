@@ -24,6 +24,13 @@ def test_smoothed_noise_is_seldom_called_a_trend(rng, size, weight):
     assert share_sure(fs.fit(smoothed(rng, weight, (3000, size)), correlated=True)) <= 0.04
 
 
+@pytest.mark.parametrize(
+    ("size", "weight"), [(30, 0.98), (100, 0.99), (100, 0.9999), (1600, 0.9999)]
+)
+def test_noise_that_outlasts_the_series_is_seldom_called_a_trend(rng, size, weight):
+    assert share_sure(fs.fit(smoothed(rng, weight, (3000, size)), correlated=True)) <= 0.05
+
+
 def test_averaged_noise_is_seldom_called_a_trend(rng):
     y = signal.lfilter(np.ones(20), [20], rng.normal(size=(3000, 1620)))[:, 20:]
     assert share_sure(fs.fit(y)) > 0.5

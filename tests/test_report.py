@@ -13,11 +13,11 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from scipy.signal import lfilter
 
 import fastslope as fs
 from fastslope.cli import main
 from fastslope.logs import Log, plot, report
+from tests.smoothing import from_first
 
 TIME = np.linspace(0, 1, 2000)
 SHAPES = {
@@ -46,18 +46,14 @@ def test_verdicts_at_any_scale(shape, rng):
         assert report(series).verdict == verdict
 
 
-def smoothed(noise, weight):
-    """As loggers smooth: from the first value on."""
-    return lfilter([1 - weight], [1, -weight], noise, zi=[weight * noise[0]])[0]
-
-
 @pytest.mark.parametrize("fall", [0, 3])
 @pytest.mark.parametrize(("weight", "size"), [(0, 100), (0.6, 300), (0.9, 1000), (0.98, 3000)])
 def test_noise_seldom_reads_as_a_trend_however_smoothed(weight, size, fall, rng):
     curve = 2 + fall * np.exp(-100 * np.linspace(0, 1, size))
-    runs = [curve + smoothed(rng.normal(0, 0.1, size), weight) for _ in range(300)]
+    runs = [curve + from_first(rng.normal(0, 0.1, size), weight) for _ in range(300)]
     verdicts = Counter(report(losses).verdict for losses in runs)
-    assert verdicts["flat"] + verdicts["never learned"] * (not fall and weight < 0.9) >= 285
+    assert verdicts["flat"] + verdicts["never learned"] * (not fall) >= 285
+    assert fall or verdicts["never learned"] >= 270
 
 
 @pytest.mark.parametrize("epochs", [20, 25, 40, 60])
@@ -77,7 +73,7 @@ def test_a_flat_verdict_bounds_the_fall_that_noise_could_hide(rng):
 
 @pytest.mark.parametrize("weight", [0, 0.9])
 def test_the_final_levels_error_covers_the_truth(weight, rng):
-    results = [report(3 - TIME + smoothed(rng.normal(0, 0.3, 2000), weight)) for _ in range(200)]
+    results = [report(3 - TIME + from_first(rng.normal(0, 0.3, 2000), weight)) for _ in range(200)]
     scores = np.array([(result.level - 2) / result.level_stderr for result in results])
     assert 0.7 < scores.std() < 1.5 and abs(scores.mean()) < 0.3
 

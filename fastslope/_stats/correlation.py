@@ -31,9 +31,13 @@ def inflation(n: float, sigma: float, scatter: Scatter) -> float:
     """What the plain standard error is multiplied by."""
     # The floor is for periodic noise, which can cancel exactly within each block.
     variance = maximum(scatter.between / (block_count(n) - 1.0 - scatter.leverage), 0.25)
-    # Noise that outlasts a block is understated by it. This is its correlation time, less one step.
-    memory = maximum(4.0 * (n - 2.0) / scatter.jumps - 2.0, 0.0)
-    factor = sqrt(variance * (1.0 + 8.0 * minimum(memory / n, 0.25)))
+    # Noise that outlasts a block is understated by it. This is its correlation time.
+    memory = 4.0 * (n - 2.0) / scatter.jumps - 1.0
+    variance = variance * (1.0 + 8.0 * minimum(maximum(memory - 1.0, 0.0) / n, 0.25))
+    # A random walk shows a memory of only a part of its length, as the line takes up the rest.
+    likeness = minimum(7.0 * memory / n, 1.0)
+    of_a_walk = 0.1 * n * scatter.jumps * (likeness * likeness) * (likeness * likeness)
+    factor = sqrt(maximum(variance, of_a_walk))
     return where(n < 4, math.nan, where(sigma > 0, factor, 1.0))
 
 

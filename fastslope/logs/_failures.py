@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from fastslope.logs._log import Log
+from fastslope.logs._smoothing import largest_outlier, starts_from_zero
 
 
 def failure(log: Log, start: int) -> str | None:
@@ -43,7 +44,9 @@ def unrecovered(run: np.ndarray, finite: np.ndarray, alarms: list[int]) -> str |
     size = min(max(len(finite) // 20, 3), 100)
     blocks = finite[len(finite) % size :].reshape(-1, size)
     levels = np.median(blocks, axis=1)
-    best = int(levels.argmin())
+    # A running mean that starts from zero has to climb first.
+    first = int(np.append(np.diff(levels) <= 0, True).argmax()) * starts_from_zero(finite)
+    best = first + int(levels[first:].argmin())
     noise = levels[best] - np.quantile(blocks[best], 0.1)
     now = float(np.median(finite[-min(size, 12) :]))
     excess, fall = now - levels[best], levels[: best + 1].max() - levels[best]
@@ -55,8 +58,12 @@ def unrecovered(run: np.ndarray, finite: np.ndarray, alarms: list[int]) -> str |
     abrupt = max(jump.max(), (jump[1:] + jump[:-1]).max(initial=0)) > excess / 2
     # Smoothed noise sets off the detector too, but none of its moves stands out from the others.
     abrupt &= excess > 6 * np.quantile(abs(np.diff(levels)), 0.75)
-    # A running mean that starts from one low loss climbs too, but not far.
-    abrupt &= best > 0 or excess > abs(levels[0]) / 4
+    # A running mean turns one large raw value into a jump that takes long to fade.
+    at = len(finite) % size + (best + int(jump.argmax())) * size
+    span = max(3 * size, 20)
+    sides = (finite[:at][-span:], finite[at + 2 * size :][:span])
+    outlier = max((largest_outlier(side) for side in sides if len(side) > 4), default=0)
+    abrupt &= excess > min(outlier, 0.6 * abs(now) - fall)
     if not abrupt and now < 10 * abs(levels[best]):
         return None
     return f"the loss went up from {levels[best]:.4g} to {now:.4g} and has not come back"

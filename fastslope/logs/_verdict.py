@@ -1,12 +1,15 @@
 """Judges the last run of a log."""
 
+import copy
 import math
 from typing import Literal, NamedTuple
 
 import numpy as np
+from numpy.polynomial import Polynomial
 
 from fastslope._stats.series import fit
 from fastslope._stats.trend import Trend
+from fastslope.logs import _smoothing as smoothing
 from fastslope.logs._failures import failure, unrecovered
 from fastslope.logs._log import Log
 from fastslope.logs._replay import is_kept
@@ -53,22 +56,28 @@ def judge(log: Log, entries: int, is_fixed: bool, alarms: list[int]) -> Judgemen
 
     stretch = latest
     if latest.doubt() and not is_fixed:
-        stretch = latest.longer() or latest.shorter() or latest
-    found = stretch.entries, stretch.trend
+        stretch = latest.longer() or latest.unbent() or latest
+    found, reason = (stretch.entries, stretch.trend), stretch.doubt()
     level, error = min(stretch, latest, key=lambda it: len(it.entries)).final_level()
-    if (reason := stretch.doubt()) is None:
+    error = max(error, smoothing.coarseness(latest.losses))
+    if latest.is_smooth() and smoothing.walk_step(latest.losses):
+        error = max(error, smoothing.cumulative_error(finite))
+    if not latest.is_raw() and (distance := smoothing.distance_to_settle(finite)) is not None:
+        reason = reason or "a running mean of noise could move as much as this loss has"
+        error = max(error, distance)
+    if reason is None:
         if stretch.trend.slope < 0:
             return Judgement("improving", f"the loss falls over {stretch}", *found, level, error)
         return Judgement("rising", f"the loss goes up over {stretch}", *found, level, error)
 
+    if latest.is_smooth():  # it may as well have stopped anywhere on its wanderings
+        error = max(error, float(finite[-2 * entries :].std()))
     verdict: Verdict = "flat"
     hidden = stretch.hidden_fall()
     # The log of a resumed run does not show where the loss began.
     is_whole = 4 * log.steps[start] < log.steps[-1]
     if is_whole and hidden <= max(abs(level) / 2, stretch.trend.sigma) and _never_moved(finite):
-        verdict, reason = "never learned", f"the loss is where it began, at about {level:.4g}"
-    if stretch.is_smooth():  # it may as well have stopped anywhere on its wanderings
-        error = max(error, float(stretch.losses.std()))
+        verdict, reason = "never learned", f"the loss is flat from the start, at about {level:.4g}"
     return Judgement(verdict, reason, *found, level, error, hidden)
 
 
@@ -97,13 +106,16 @@ class _Stretch:
         score = self._score() if slope < 0 else VERY_SURE
         if not self.losses.any():
             return f"{self} are exactly 0"
-        if not abs(slope) > score * self.trend.stderr:
+        span = np.ptp(self._steps)
+        error = math.hypot(self.trend.stderr * span, smoothing.coarseness(self.losses))
+        if not abs(slope) * span > score * error:
             return f"no fall or rise stands out from the noise of {self}"
         # Measured against both, so that neither an offset nor a steep start hides real progress.
         scale = min(abs(level), 10 * abs(self._first - level))
-        if abs(slope) * np.ptp(self._steps) <= _NEGLIGIBLE * scale:
+        if abs(slope) * span <= _NEGLIGIBLE * scale:
             return f"the loss moves by less than {_NEGLIGIBLE:.1%} over {self}"
-        if self.is_smooth():
+        # The fit allows for a random walk, but noise that was smoothed twice is smoother still.
+        if self.is_smooth() and smoothing.memory(np.diff(self._with_earlier)) > 1.7:
             drift, error = _drift(self._with_earlier)
             if np.sign(slope) * drift < score * error:
                 return f"{self} are too smooth to tell a trend from wandering noise"
@@ -122,12 +134,20 @@ class _Stretch:
                 return other
         return None
 
-    def shorter(self) -> "_Stretch | None":
-        """The fit takes a bend for noise, and so misses a steep fall that is slowing down."""
+    def unbent(self) -> "_Stretch | None":
+        """The fit takes a bend for slow noise, and so misses a steep fall that is slowing down."""
+        if not self.is_smooth():
+            return None
         size = self._size // 2
         other = _Stretch(self._log, self.entries[-size:], size, self._first)
-        is_falling = other.trend.slope < 0 and other._score() == SURE and not other.doubt()
-        return other if is_falling and self.is_smooth() else None
+        if other.trend.slope < 0 and other._score() == SURE and not other.doubt():
+            return other
+        if smoothing.walk_step(self.losses) or smoothing.coarseness(self.losses):
+            return None
+        # Raw noise has no bends of its own.
+        other, x, y = copy.copy(self), self._steps[self._is_kept], self.losses[self._is_kept]
+        other.trend = _fit(y - Polynomial.fit(x, y, 2)(x) + Polynomial.fit(x, y, 1)(x), x)
+        return None if other.doubt() else other
 
     def final_level(self) -> tuple[float, float]:
         """The end of an untrimmed line, since trimming would favour the noisier of two runs."""
@@ -147,10 +167,17 @@ class _Stretch:
         independent = len(kept) * np.diff(kept).var() / (4 * self.trend.sigma * self.trend.sigma)
         return bool(independent < min(0.3 * len(kept), 16))
 
+    def is_raw(self) -> bool:
+        """Whether the noise is plainly that of no long running mean."""
+        is_brief = 25 * smoothing.memory(self.losses) < len(self.losses)
+        return is_brief and not smoothing.coarseness(self.losses)
+
     def _score(self) -> float:
         """A fall is easier to believe in a run that is already far beyond its noise."""
+        level = np.median(self.losses)
         noise = min(8 * self._with_earlier.std(), 40 * self.trend.sigma)
-        return SURE if self._first - np.median(self.losses) > noise else VERY_SURE
+        outlier = min(smoothing.largest_outlier(self.losses), abs(level))
+        return SURE if self._first - level > max(noise, outlier) else VERY_SURE
 
 
 def _drift(losses: np.ndarray) -> tuple[float, float]:
@@ -168,19 +195,17 @@ def _without_spikes(losses: np.ndarray, usual: np.ndarray) -> np.ndarray:
 def _never_moved(losses: np.ndarray) -> bool:
     """Whether no stretch of a run, least of all its first, stands out from its latter half."""
     half = len(losses) // 2
-    losses = _without_spikes(losses, losses[half:])
-    level, noise = losses[half:].mean(), losses[half:].std()
+    calm = _without_spikes(losses, losses[half:])
+    level, memory = calm[half:].mean(), np.fmax(smoothing.memory(calm[half:]), 1)
     least = _SAME_LEVEL * abs(level)
-    # Smoothing blurs the first steps, and with them any fall that was over by then.
-    if np.diff(losses[half:]).std() < noise > least / 5:
-        return False
-    whole = _fit(losses, np.linspace(0, 1, len(losses)))
+    whole = _fit(calm, np.linspace(0, 1, len(calm)))
     if abs(whole.slope) > max(VERY_SURE * whole.stderr, least):
         return False
-    longest = max(len(losses) // 20, 1)
-    for size in np.unique(np.geomspace(1, longest, 8).astype(int)):
-        means = losses[: len(losses) // size * size].reshape(-1, size).mean(axis=1)
+    for size in np.unique(np.geomspace(1, max(len(calm) // 20, 1), 8).astype(int)):
+        means = calm[: len(calm) // size * size].reshape(-1, size).mean(axis=1)
         scatter = means[len(means) // 2 :].std(ddof=1)
-        if abs(means[0] - level) > max(4 * scatter, least):
+        # A running mean starts from one raw value, which is noisier than the mean becomes.
+        raw = min(4 * scatter * math.sqrt(memory) * min(memory / size, 1), abs(level) / 4)
+        if abs(losses[:size].mean() - level) > max(4 * scatter, raw, least):
             return False
-    return bool(level - means.min() <= max(6 * scatter, least))
+    return bool(min(level, means[0]) - means.min() <= max(6 * scatter, least))
