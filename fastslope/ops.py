@@ -28,6 +28,8 @@ def sqrt(x: Any) -> Any:
     """The square root; NaN below zero."""
     if isinstance(x, Symbol):
         return call("sqrt", x)
+    if isinstance(x, np.ndarray):
+        return np.sqrt(x)
     root = math.sqrt(x) if x >= 0 else math.nan
     return type(x)(root) if isinstance(x, np.floating) else root
 

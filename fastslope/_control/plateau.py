@@ -1,11 +1,16 @@
 """The scheduler's policy, as arithmetic that both back ends compile."""
 
+from statistics import NormalDist
 from typing import NamedTuple
 
 from fastslope._compile.jit import jitable
+from fastslope._control.options import PlateauOptions
 from fastslope._stats.line import Line, mean
 from fastslope._stats.store import Design
 from fastslope.ops import maximum, sqrt, where
+
+DEFAULT_RANGE = 1000  # from the first rate to `min_lr`
+_TESTS_PER_WINDOW = 200
 
 
 class Policy(NamedTuple):
@@ -31,6 +36,19 @@ class Plateau(NamedTuple):
     origin: float  # the position of the window's first value
 
 
+def policy_of(options: PlateauOptions) -> Policy:
+    return Policy(
+        patience=options.patience,
+        interval=max(options.patience // _TESTS_PER_WINDOW, 1),
+        quantile=1 - options.quantile_discard,
+        score=NormalDist().inv_cdf(options.probability),
+        least_fall=options.min_improvement / options.patience,
+        factor=options.factor,
+        min_lr=options.min_lr or 0.0,
+        sign=1.0 if options.mode == "min" else -1.0,
+    )
+
+
 def window_design(patience: int) -> Design:
     """The quantile is the policy's, which can change."""
     return Design(1, patience, 1.0, ranked=True, fitted=False)
@@ -38,9 +56,9 @@ def window_design(patience: int) -> Design:
 
 @jitable
 def shows_progress(line: Line, score: float, least_fall: float) -> bool:
-    """`Phi(fall / stderr) >= probability`, multiplied out."""
+    """`Phi(fall / stderr) >= probability`, multiplied out. Uncompiled, it takes arrays too."""
     fall = -(line.slope + line.correction) - least_fall * abs(mean(line))
-    freedom = where(line.n > 2, line.n - 2.0, 0.0)
+    freedom = abs(line.n - 2.0)
     return (line.n > 2) & (fall > 0) & (fall * sqrt(line.spread * freedom) >= score * line.norm)
 
 

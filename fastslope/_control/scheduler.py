@@ -1,14 +1,13 @@
 """Lowers the learning rate when the loss stops falling."""
 
 from collections.abc import Mapping
-from statistics import NormalDist
 from typing import Any
 
 import numpy as np
 
 from fastslope._control.events import Event, announce
 from fastslope._control.options import PlateauOptions
-from fastslope._control.plateau import Plateau, Policy, window_design
+from fastslope._control.plateau import DEFAULT_RANGE, Plateau, policy_of, window_design
 from fastslope._core import checks, inputs
 from fastslope._core.devices import CPU, Array, device_named
 from fastslope._core.distributed import AllReduce, Ranks
@@ -19,8 +18,6 @@ from fastslope._stats.line import negated
 from fastslope._stats.rows import ON_CPU, shaped
 from fastslope._stats.store import checked_state, empty_state
 from fastslope._stats.trend import trend_of
-
-TESTS_PER_WINDOW = 200
 
 
 class PlateauScheduler(Stateful):
@@ -68,7 +65,7 @@ class PlateauScheduler(Stateful):
         all_reduce: AllReduce | None = None,
     ) -> None:
         lr = checks.real("lr", lr, 0, ends="()")
-        min_lr = lr / 1000 if min_lr is None else min_lr
+        min_lr = lr / DEFAULT_RANGE if min_lr is None else min_lr
         options = PlateauOptions.among(locals())
         if min_lr > lr:
             raise ValueError(f"min_lr must be at most lr, {lr:g}, got {min_lr:g}")
@@ -189,17 +186,7 @@ class PlateauScheduler(Stateful):
         self._direct = self._device is CPU and self._ranks is None
 
     def _adopt(self, options: PlateauOptions, lr: float, window: State) -> None:
-        patience = options.patience
-        policy = Policy(
-            patience=patience,
-            interval=max(patience // TESTS_PER_WINDOW, 1),
-            quantile=1 - options.quantile_discard,
-            score=NormalDist().inv_cdf(options.probability),
-            least_fall=options.min_improvement / patience,
-            factor=options.factor,
-            min_lr=options.min_lr or 0.0,
-            sign=1.0 if options.mode == "min" else -1.0,
-        )
+        policy = policy_of(options)
         warmup_left = max(options.warmup - window["steps"], 0)
         with self._device.active():
             self._test._load({**window, "policy": policy, "warmup_left": warmup_left})
