@@ -90,3 +90,11 @@ def test_a_gap_in_an_arrow_column_is_left_out():
 def test_x_may_be_polars_times_in_a_zone():
     x = pl.Series(np.array([0, 2000, 6000], "M8[ms]")).dt.replace_time_zone("Asia/Tokyo")
     assert fs.fit([6, 4, 0], x=x).slope == -1
+
+
+@pytest.mark.parametrize("library", [pd, pl])
+@pytest.mark.parametrize("rows", [3, 3000])
+def test_a_column_of_dates_is_not_fitted_as_numbers(library, rows):
+    frame = library.DataFrame({"day": np.arange(rows).astype("M8[ms]"), "loss": np.ones(rows)})
+    with pytest.raises(TypeError, match="column 'day'"):
+        fs.fit(frame)

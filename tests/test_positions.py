@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import pickle
+import warnings
 from datetime import UTC, datetime, timedelta, timezone
 
 import numpy as np
@@ -213,3 +214,16 @@ def test_a_bad_position_changes_no_stream(device, options, first, then):
     running.reset()
     running.extend(device.put([1.0, 3.0]), [0, 4] if first is None else None)
     assert device.get(running.slope) == (0.5 if first is None else 2)
+
+
+@pytest.mark.parametrize("scale", [1e-200, 1.0, 1e200])
+@pytest.mark.parametrize("x", [7.5, 1e90, np.array([7.5, 1e90])])
+def test_the_error_of_a_prediction_neither_overflows_nor_underflows(rng, scale, x):
+    trend = fs.fit(scale * rng.normal(size=10))
+    expected = np.hypot(trend.sigma / 10**0.5, trend.stderr * (x - 4.5))
+    np.testing.assert_allclose(trend.predict(x)[1], expected, 1e-14)
+
+
+def test_huge_positions_are_refused_without_a_warning():
+    with warnings.catch_warnings(action="error"), pytest.raises(ValueError, match="x must be"):
+        fs.fit([1.0, 2.0, 3.0], x=[0.0, 1.0, 1e200])

@@ -293,3 +293,10 @@ def test_every_trimmed_window_is_the_fit_to_its_values(name, window):
     for field in ("n", "nonfinite", "stderr", "p_decreasing"):
         found, expected = getattr(trends, field)[window - 1 :], getattr(whole, field)
         np.testing.assert_allclose(found, expected, rtol=1e-6)
+
+
+def test_a_deleted_jax_array_is_refused():
+    y = pytest.importorskip("jax.numpy").ones(3)
+    y.delete()
+    with pytest.raises(TypeError, match=r"y cannot be used.*deleted"):
+        fs.fit(y)

@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import itertools
 import pickle
 import threading
@@ -283,3 +284,30 @@ def test_a_saved_method_outlasts_resets_loads_and_growth(rng):
         for value in y:
             push(value)
         assert running.value == oracle.quantile(y, 0.5)
+
+
+@pytest.mark.parametrize("uneven", [False, True])
+@pytest.mark.parametrize("window", [None, 9])
+def test_many_series_give_the_bits_of_a_few(rng, window, uneven):
+    ys = np.column_stack([*rng.normal(size=(140, 80)), *(hard(name, 80) for name in HARD)])
+    many = fs.RunningTrend(window, series=ys.shape[1])
+    columns = [0, 127, 128, *range(140, ys.shape[1])]
+    pairs = [fs.RunningTrend(window, series=2) for _ in columns]
+    for step, y in enumerate(ys):
+        x = step**1.5 if uneven else None
+        many.push(y, x)
+        found = dataclasses.astuple(many.trend())
+        for pair, column in zip(pairs, columns, strict=True):
+            pair.push(y[[column, column]], x)
+            expected = np.array(dataclasses.astuple(pair.trend()))[:, 0]
+            np.testing.assert_array_equal(np.array(found)[:, column], expected)
+
+
+@pytest.mark.parametrize("x", [np.nan, np.inf, -1e100, 10**400])
+def test_a_bad_position_is_refused_after_good_ones(x):
+    running = fs.RunningTrend(5)
+    for step in range(3):
+        running.push(2.0 * step, step)
+    with pytest.raises((ValueError, OverflowError)):
+        running.push(1.0, x)
+    assert (running.trend().n, running.slope) == (3, 2.0)

@@ -49,22 +49,23 @@ class Entry:
     `call_kernel`.
     """
 
-    __slots__ = ("_build", "_dispatcher", "_function", "_variant", "call", "signature")
+    __slots__ = ("_address", "_dispatcher", "_function", "_variant", "call", "signature")
 
     def __init__(self, function: Any, signature: Any, variant: str = "") -> None:
         self._function, self.signature, self._variant = function, signature, variant
-        self._build: Any = None
+        self._address = 0
         self.call: Callable[..., Any] = self._first_call
 
-    def _compiled(self) -> Any:
+    def _compiled(self) -> int:
         with global_compiler_lock:
-            if self._build is None:
+            if not self._address:
                 self._dispatcher = dispatcher = kernel(self._function, self._variant, _nrt=False)
                 direct = dispatcher.compile(self.signature)
                 dispatcher.disable_compile()
                 self.call = dispatcher if numba.config.BOUNDSCHECK else direct
-                self._build = dispatcher.overloads[self.signature.args]
-        return self._build
+                build = dispatcher.overloads[self.signature.args]
+                self._address = build.library.get_pointer_to_function(build.fndesc.llvm_func_name)
+        return self._address
 
     def _first_call(self, *arguments: Any) -> Any:
         self._compiled()
@@ -72,8 +73,7 @@ class Entry:
 
     @property
     def address(self) -> int:
-        build = self._build or self._compiled()
-        return build.library.get_pointer_to_function(build.fndesc.llvm_func_name)
+        return self._address or self._compiled()
 
 
 @intrinsic

@@ -9,9 +9,9 @@ from fastslope._control.events import Event, announce
 from fastslope._control.options import PlateauOptions
 from fastslope._control.plateau import DEFAULT_RANGE, Plateau, policy_of, window_design
 from fastslope._core import checks, inputs
+from fastslope._core.checks import HOST_SCALARS
 from fastslope._core.devices import CPU, Array, device_named
 from fastslope._core.distributed import AllReduce, Ranks
-from fastslope._core.inputs import HOST_SCALARS
 from fastslope._core.state import Commit, State, Stateful, require_same
 from fastslope._stats.counts import count_steps_without_decrease
 from fastslope._stats.line import negated
@@ -81,7 +81,9 @@ class PlateauScheduler(Stateful):
     def step(self, loss: Any) -> Event | None:
         """Takes a loss. On a GPU this never waits and returns None: see `poll`."""
         step = self._step
-        if step is not None and (type(loss) is float or type(loss) in HOST_SCALARS):
+        if step is not None:
+            if type(loss) is not float and type(loss) not in HOST_SCALARS:
+                loss = inputs.scalar("loss", loss, CPU)
             if not step(loss):
                 return None
         elif not self._step_otherwise(loss):
@@ -90,7 +92,7 @@ class PlateauScheduler(Stateful):
 
     def _step_otherwise(self, loss: Any) -> bool:
         if self._direct:
-            self._step = step = self._step or self._test.bound("push")
+            self._step = step = self._test.bound("push")
             return step(inputs.scalar("loss", loss, CPU))
         if self._ranks is not None:
             return self._test.step(self._ranks.mean(checks.number("loss", loss)))

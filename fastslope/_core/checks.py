@@ -9,17 +9,21 @@ import numpy as np
 
 T = TypeVar("T")
 
+HOST_SCALARS = frozenset({float, int, np.float64, np.float32, np.int64})
+_MASKED = np.ma.masked  # whose item() is 0
 _NOT_NUMBERS = (str, bytes, bytearray, memoryview, complex, np.complexfloating)
 
 
 def number(name: str, value: Any) -> float:
     """Any Python, NumPy or framework real scalar as a float; NaN and infinities pass."""
-    if isinstance(value, float):
+    if type(value) in HOST_SCALARS:
         return float(value)
-    if value is np.ma.masked:  # whose item() is 0
+    if value is _MASKED:
         return math.nan
     try:  # item() also reads a tensor that requires grad, on which float() warns
-        plain = value.item() if hasattr(value, "item") else value
+        plain = value.item()
+    except AttributeError:
+        plain = value
     except (ValueError, RuntimeError, TypeError) as error:
         shape = tuple(getattr(value, "shape", ()))
         if math.prod(shape) == 1:
@@ -64,7 +68,7 @@ def integer(name: str, value: Any, low: int = 0, high: int = 2**53) -> int:
 
 def flag(name: str, value: Any) -> bool:
     """True or False."""
-    if not isinstance(value, bool | np.bool_):
+    if not isinstance(value, (bool, np.bool_)):
         raise TypeError(f"{name} must be True or False, got {value!r}")
     return bool(value)
 

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from fastslope._core import checks, frames, interop
+from fastslope._core.checks import HOST_SCALARS
 from fastslope._core.devices import CPU, Array, Device
 
 MAX_WINDOW = 100_000_000
-HOST_SCALARS = frozenset({float, int, np.float64, np.float32, np.int64})
 _FLOATS = (np.dtype(np.float64), np.dtype(np.float32))
-_SEQUENCES = frozenset({list, tuple, deque})
+SEQUENCES = frozenset({list, tuple, deque})
 _packer = functools.lru_cache(lambda size: struct.Struct(f"{size}d").pack)
 
 
@@ -25,11 +25,9 @@ def floats(name: str, values: Any, halves: bool = False) -> tuple[Array, Device]
 
     With `halves`, half precision on a GPU passes too, so that a push needs no conversion.
     """
-    kind = type(values)
-    if kind is np.ndarray:
-        if values.dtype in _FLOATS:
-            return values, CPU
-    elif kind in _SEQUENCES and values and type(values[0]) in HOST_SCALARS:
+    if type(values) is np.ndarray and values.dtype in _FLOATS:
+        return values, CPU
+    if type(values) in SEQUENCES and values and type(values[0]) in HOST_SCALARS:
         try:  # twice as fast as NumPy, when it can be done
             return np.frombuffer(_packer(len(values))(*values)), CPU
         except struct.error:
@@ -37,6 +35,8 @@ def floats(name: str, values: Any, halves: bool = False) -> tuple[Array, Device]
     array, device = as_array(name, values)
     if array.dtype in _FLOATS:
         return array, device
+    if device is CPU and array.dtype.kind in "biuf":
+        return array.astype(np.float64), CPU
     if halves and device is not CPU and array.dtype.name in ("float16", "bfloat16"):
         return array, device
     if array.dtype.kind == "O" and array.ndim:
@@ -51,19 +51,22 @@ def floats(name: str, values: Any, halves: bool = False) -> tuple[Array, Device]
 
 def as_array(name: str, values: Any) -> tuple[Array, Device]:
     """In their own dtype, but for masked entries, which become NaN."""
+    if type(values) is np.ndarray:
+        return values, CPU
+    known = interop.family(type(values))
+    if known in interop.COLUMNS:
+        return frames.column_values(values, known), CPU
+    if known in interop.FRAMES:
+        return _from_frame(name, values), CPU
     if isinstance(values, np.ma.MaskedArray):
         return np.where(values.mask, np.nan, floats(name, values.data)[0]), CPU
-    if (column := frames.column_values(values)) is not None:
-        return column, CPU
-    if frames.library_of(values, "DataFrame"):
-        return _from_frame(name, values), CPU
     array, device = interop.view(name, values) or (_from_sequence(name, values), CPU)
     return np.asarray(array) if device is CPU else array, device
 
 
 def _from_frame(name: str, frame: Any) -> np.ndarray:
-    if all(getattr(dtype, "kind", "") == "f" for dtype in frame.dtypes):
-        return frame.to_numpy()  # pandas need not copy these
+    if (table := frames.real_table(frame)) is not None:
+        return table
     table = np.empty(frame.shape, order="F")
     columns = frame.items() if hasattr(frame, "items") else frame.to_dict().items()
     for index, (label, column) in enumerate(columns):
@@ -113,10 +116,15 @@ def on_device(name: str, values: Any, device: Device, halves: bool = False) -> A
 
 def scalar(name: str, value: Any, device: Device) -> Any:
     """One number: a Python float, or the back end's reference to it if it is on this GPU."""
+    if getattr(value, "is_cpu", False) or type(value) is np.ndarray:  # the way below is slow
+        try:
+            if type(number := value.item()) is float:
+                return number
+        except (RuntimeError, ValueError):
+            pass
+        return checks.number(name, value)
     if type(value) in HOST_SCALARS:
         return float(value)
-    if getattr(value, "is_cpu", False):  # a tensor, for which the tests below are slow
-        return checks.number(name, value)
     if (found := device.scalar_in_place(value)) is not None:
         return found
     if not interop.on_gpu(value):

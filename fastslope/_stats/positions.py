@@ -29,9 +29,16 @@ ZERO = Origin()
 KINDS = {"f": "numbers", "M": "dates", "m": "durations"}  # by NumPy's letters
 
 
+def origin_at(at: int, kind: str) -> Origin:
+    """`ZERO` itself where they are equal, as hot paths ask for it by identity."""
+    return ZERO if (at, kind) == ZERO else Origin(at, kind)
+
+
 def positions(x: Any, origin: Origin | None = None) -> tuple[Array, Device, Origin]:
     """Counted from `origin`, or else from one that suits them. Only the CPU's are checked."""
-    array, device = inputs.as_array("x", x)
+    # A list of whole numbers may need more than a float's 53 bits.
+    of_floats = type(x) in inputs.SEQUENCES and x and type(x[0]) is float
+    array, device = (inputs.floats if of_floats else inputs.as_array)("x", x)
     if array.dtype.kind == "O" and array.size and isinstance(array.flat[0], _TIMES):
         array = _as_times(array)
     kind, at = KINDS.get(array.dtype.kind, "numbers"), origin.at if origin else 0
@@ -44,27 +51,28 @@ def positions(x: Any, origin: Origin | None = None) -> tuple[Array, Device, Orig
         else:
             array = array / _SECOND
     elif device is CPU and array.dtype.kind in "iu" and array.size:
-        least = array.min()
-        at = at if origin or abs(int(least)) <= 2**52 else int(float(least))
-        array = np.subtract(array, least, dtype=np.uint64, casting="unsafe") + float(
-            int(least) - at
-        )
+        least = array.item(array.argmin())
+        at = at if origin or abs(least) <= 2**52 else int(float(least))
+        if at:
+            start = array.dtype.type(least)
+            array = np.subtract(array, start, dtype=np.uint64, casting="unsafe") + float(least - at)
+        else:
+            array = array.astype(np.float64)
     else:
-        with device.active(x):
-            array = inputs.floats("x", array.reshape(-1))[0].reshape(array.shape)
-            array = array.astype(np.float64, copy=False)
-            array = array - float(at) if at else array
-    if device is CPU:
-        check_finite(array)
-    return array, device, Origin(at, kind)
+        if at or array.dtype != np.float64:
+            with device.active(x):
+                array = inputs.floats("x", array.reshape(-1))[0].reshape(array.shape)
+                array = array.astype(np.float64, copy=False)
+                array = array - float(at) if at else array
+        if device is CPU:
+            check_finite(array)
+    return array, device, origin_at(at, kind)
 
 
 def position(x: Any, origin: Origin | None) -> tuple[float, Origin]:
     """`positions` of a single one, which is brought to the host."""
-    if origin is not None:
-        distance = _distance(x, origin)
-        if -LIMIT < distance < LIMIT:
-            return float(distance), origin
+    if origin is not None and (distance := quick_position(x, origin)) is not None:
+        return distance, origin
     array, _, origin = positions(x, origin)
     if array.size != 1:
         raise ValueError(f"x must be a single position, got shape {array.shape}")
@@ -72,8 +80,13 @@ def position(x: Any, origin: Origin | None) -> tuple[float, Origin]:
     return array.item(), origin
 
 
+def quick_position(x: Any, origin: Origin) -> float | None:
+    """None unless it is of a usual kind, and valid."""
+    distance = x if type(x) is float and origin is ZERO else _distance(x, origin)
+    return float(distance) if -LIMIT < distance < LIMIT else None
+
+
 def _distance(x: Any, origin: Origin) -> float:
-    """The quick way for the usual kinds of position; NaN for any other."""
     if origin.kind == "numbers":
         x = int(x) if isinstance(x, np.integer) and not isinstance(x, np.timedelta64) else x
         return x - origin.at if isinstance(x, (float, int)) else math.nan
@@ -90,6 +103,9 @@ def _since_1970(moment: datetime.datetime) -> datetime.timedelta:
 
 
 def check_finite(array: Array) -> None:
+    # One quick pass vouches for all but huge positions.
+    if type(array) is np.ndarray and array.size < 10_000 and np.vdot(array, array) < LIMIT:
+        return
     if array.size and not -LIMIT < array.min().item() <= array.max().item() < LIMIT:
         raise ValueError(NOT_FINITE)
 

@@ -27,32 +27,24 @@ class Rows:
             return
         if array.ndim == 0:
             raise ValueError(f"{name} must be a series of values, got a single number")
-        labelled = frames.library_of(values, "DataFrame") is not None
+        labelled = frames.library_of(values) is not None
         if axis is None:
             axis = 0 if labelled else _last_axis(name, array.shape)
         self.axis = checks.integer("axis", axis, -array.ndim, array.ndim - 1) % array.ndim
         self.shape = array.shape[: self.axis] + array.shape[self.axis + 1 :]
         if labelled:
             self.labels = frames.labels_of(values, self.axis)
+        array = _moved(array, self.axis, len(self.shape))
         with self.device.active(values):
-            if self.axis < len(self.shape):
-                array = self.device.xp.moveaxis(array, self.axis, -1)
             self.series = array.reshape(math.prod(self.shape), array.shape[-1])
 
     def positions(self, x: Any) -> tuple[Array, Origin]:
         """As one row for all the series, or one for each."""
         if x is None:
             return None, ZERO
-        array, device, origin = positions(x)
-        if device is not self.device and device is not CPU:
-            raise ValueError(f"x is on {device}, but y is on {self.device}")
-        size = self.series.shape[1]
-        if array.shape not in ((size,), (*self.shape[: self.axis], size, *self.shape[self.axis :])):
-            raise ValueError(
-                f"x must have one value for each of y's {size:,}, got shape {array.shape}"
-            )
-        array = self.device.xp.asarray(array)
-        return Rows("x", array, None if array.ndim == 1 else self.axis).series, origin
+        shape = (*self.shape[: self.axis], self.series.shape[1], *self.shape[self.axis :])
+        array, origin = positions_for(x, self.device, shape, self.axis)
+        return array[None] if array.ndim == 1 else Rows("x", array, self.axis).series, origin
 
     def per_series(self, results: Array) -> Any:
         """One result for each series, as the user gets them."""
@@ -61,12 +53,33 @@ class Rows:
     def like_input(self, results: Array) -> Array:
         """One result for each value."""
         array = results.reshape(*self.shape, self.series.shape[1])
-        return (
-            array if self.axis == len(self.shape) else self.device.xp.moveaxis(array, -1, self.axis)
-        )
+        return _moved(array, len(self.shape), self.axis)
 
     def labelled(self, results: Array) -> Any:
         return results if self.labels is None else self.labels.on(results)
+
+
+def positions_for(
+    x: Any, device: Device, shape: tuple[int, ...], axis: int
+) -> tuple[Array, Origin]:
+    """On the device of a `y` of this shape."""
+    array, found, origin = positions(x)
+    if found is not device and found is not CPU:
+        raise ValueError(f"x is on {found}, but y is on {device}")
+    if array.shape != shape and array.shape != (shape[axis],):
+        raise ValueError(
+            f"x must have one value for each of y's {shape[axis]:,}, got shape {array.shape}"
+        )
+    return device.xp.asarray(array), origin
+
+
+def _moved(array: Array, source: int, target: int) -> Array:
+    """`moveaxis`, in a fifth of its time."""
+    if source == target:
+        return array
+    axes = list(range(array.ndim))
+    axes.insert(target, axes.pop(source))
+    return array.transpose(axes)
 
 
 def shaped(results: Array, shape: tuple[int, ...]) -> Any:

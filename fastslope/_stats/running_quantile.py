@@ -2,8 +2,11 @@
 
 from typing import Any, ClassVar
 
+from fastslope._compile.bound import declined
 from fastslope._core import checks
-from fastslope._core.inputs import HOST_SCALARS
+from fastslope._core.checks import HOST_SCALARS
+from fastslope._core.devices import CPU
+from fastslope._core.inputs import scalar
 from fastslope._core.state import same
 from fastslope._stats.rows import shaped
 from fastslope._stats.stream import Stream
@@ -36,11 +39,12 @@ class RunningQuantile(Stream):
     def push(self, y: Any) -> None:
         """Takes one value, or one for each series."""
         push = self._push
-        if (type(y) is not float and type(y) not in HOST_SCALARS) or push(y):
+        if type(y) is not float and type(y) not in HOST_SCALARS and push is not declined:
+            y = scalar("y", y, CPU)
+        if push(y):
             value = self._one_step(y)
-            if type(value) is not float or push(value):
-                with self._device.active(y):
-                    self._store.push(value, None)
+            with self._device.active(y):
+                self._store.push(value, None)
 
     def extend(self, ys: Any) -> None:
         """Pushes each item of `ys`, whose shape is (steps,) or, with series, (steps, series)."""

@@ -4,10 +4,12 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from fastslope._compile.bound import declined
 from fastslope._core import checks
 from fastslope._core.atomic import uninterrupted
+from fastslope._core.checks import HOST_SCALARS
 from fastslope._core.devices import CPU, Array
-from fastslope._core.inputs import HOST_SCALARS
+from fastslope._core.inputs import scalar
 from fastslope._core.state import same
 from fastslope._stats import trend
 from fastslope._stats.positions import ZERO, Origin, check_finite, position, positions
@@ -52,7 +54,7 @@ class RunningTrend(Stream):
     1.0
     """
 
-    __slots__ = ("_discard",)
+    __slots__ = ("_discard", "_push_at")
     _saved: ClassVar = {
         **Stream._saved,
         "quantile_discard": same("_discard"),
@@ -74,19 +76,28 @@ class RunningTrend(Stream):
             raise ValueError("correlated needs a window, whose values it goes over at each read")
         trimming = {"quantile": 1 - self._discard, "ranked": self._discard > 0}
         super().__init__(window, 3, series, device, correlated=correlated, **trimming)
+        self._push_at: Any = declined
 
     def push(self, y: Any, x: Any = None) -> None:
         """Takes one value, or one for each series. Give every value a position `x`, or none."""
         push = self._push
-        if x is not None or (type(y) is not float and type(y) not in HOST_SCALARS) or push(y):
-            self._push_otherwise(y, x)
+        if type(y) is not float and type(y) not in HOST_SCALARS and push is not declined:
+            y = scalar("y", y, CPU)
+        if x is None:
+            if not push(y):
+                return
+        elif type(x) in HOST_SCALARS and self._store.origin is ZERO and not self._push_at(y, x):
+            return
+        self._push_otherwise(y, x)
 
     def _push_otherwise(self, y: Any, x: Any) -> None:
         value, origin = self._one_step(y), None
-        if self._direct and (not self._push(value) if x is None else self._store.push_at(value, x)):
-            return
         if x is not None:
             x, origin = position(x, self._store.origin)
+            if self._direct and self._push_at is declined:
+                self._push_at = self._store.bound("push_at")
+            if origin is self._store.origin and not self._push_at(value, x):
+                return
         with self._device.active(y):
             self._count_from(origin)
             self._store.push(value, x)

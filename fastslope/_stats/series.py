@@ -8,7 +8,7 @@ from typing import Any
 
 from fastslope._core import checks, frames, inputs
 from fastslope._core.devices import CPU, Array
-from fastslope._stats.rows import ON_CPU, Rows
+from fastslope._stats.rows import ON_CPU, Rows, positions_for
 from fastslope._stats.trend import P_INCREASING, SLOPE, Deferred, Trend, from_tables, trend_of
 
 
@@ -20,7 +20,7 @@ def _kept_quantile(quantile_discard: float) -> float:
 
 def _without_x(y: Any, x: Any) -> tuple[Any, Any]:
     """Takes the column named `x` out of a DataFrame."""
-    library = frames.library_of(y, "DataFrame") if type(x) is str else None
+    library = frames.library_of(y) if type(x) is str else None
     if library is None:
         return y, x
     if x not in y.columns:
@@ -53,8 +53,11 @@ def fit(
     if x is not None:
         y, x = _without_x(y, x)
     array, device = found = inputs.floats("y", y)
-    if device is CPU and array.ndim == 1 and axis is None and x is None and correlated is False:
-        return trend_of(ON_CPU.fit_one(array, quantile))
+    if device is CPU and array.ndim == 1 and axis is None and correlated is False:
+        if x is None:
+            return trend_of(ON_CPU.fit_one(array, quantile))
+        x, origin = positions_for(x, CPU, array.shape, 0)
+        return trend_of(ON_CPU.fit_one(array, quantile, x), origin)
     correlated, rows = checks.flag("correlated", correlated), Rows("y", y, axis, found)
     with device.active(y):
         x, origin = rows.positions(x)

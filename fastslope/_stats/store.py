@@ -11,7 +11,7 @@ from fastslope._core import checks
 from fastslope._core.devices import Array, Device
 from fastslope._core.state import Commit, Saveable, State, saved_array
 from fastslope._stats.line import EMPTY
-from fastslope._stats.positions import KINDS, LIMIT, Origin
+from fastslope._stats.positions import KINDS, LIMIT, Origin, origin_at
 
 MAX_HELD = 1_000_000_000  # values in all the windows of one object
 
@@ -91,7 +91,7 @@ def positions_state(positions: Any, origin: Origin | None) -> State:
 
 
 def origin_of(state: Mapping[str, Any]) -> Origin | None:
-    return Origin(int(state["origin"]), state["x_kind"]) if "positions" in state else None
+    return origin_at(int(state["origin"]), state["x_kind"]) if "positions" in state else None
 
 
 def in_order(ring: np.ndarray, count: int) -> np.ndarray:

@@ -1,6 +1,5 @@
 """The result of a trend test."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import FrozenInstanceError, dataclass, fields
@@ -14,7 +13,7 @@ from fastslope._core.devices import CPU, Array, Device
 from fastslope._core.frames import Labels
 from fastslope._stats.correlation import student_probabilities
 from fastslope._stats.line import probabilities
-from fastslope._stats.positions import ZERO, Origin, positions
+from fastslope._stats.positions import ZERO, Origin, positions, quick_position
 
 # What a Trend holds, in the order of a back end's two tables. The line passes through `level` at
 # `centre`, the mean of x. Only a fit for correlated noise has an `inflation` of its `stderr`.
@@ -99,21 +98,19 @@ class Trend:
         >>> [round(each, 2) for each in fit([4.0, 3.1, 1.9, 1.0]).predict(5)]
         [-1.07, 0.16]
         """
-        values, device = self._values, self._device() or CPU
+        values, device = self._values, self._device()
+        if device is None and (at := quick_position(x, self._origin)) is not None:
+            return _prediction(values, at)
         at, place, origin = positions(x, self._origin)
         if origin.kind not in ("numbers", kind := self._origin.kind):
             raise TypeError(f"x must be {kind}, as the fit's positions were, got {origin.kind}")
-        xp = device.xp
+        device = device or CPU
         with device.active(x), np.errstate(all="ignore"):
-            at = at.item() if place is CPU and at.ndim == 0 else xp.asarray(at)
-            dx = at - values[CENTRE]
-            from_centre = values[LEVEL] + values[SLOPE] * dx
-            value = xp.where(xp.isnan(dx), values[INTERCEPT] + values[SLOPE] * at, from_centre)
-            noise = values[SIGMA] * values[INFLATION] if len(values) > INFLATION else values[SIGMA]
-            error = xp.hypot(noise / xp.sqrt(values[N]), values[STDERR] * dx)
-        if device is CPU and value.ndim == 0:
-            return value.item(), error.item()
-        if value.shape != np.shape(values[SLOPE]):
+            at = at.item() if place is CPU and at.ndim == 0 else device.xp.asarray(at)
+            value, error = _prediction(values, at)
+        if device is CPU and getattr(value, "ndim", 0) == 0:
+            return float(value), float(error)
+        if self._labels is None or value.shape != values[SLOPE].shape:
             return value, error
         return self._labelled(value), self._labelled(error)
 
@@ -150,6 +147,17 @@ class Trend:
         self._labels = state["labels"] and Labels(*state["labels"])
 
 
+def _prediction(values: Sequence[Any], at: Any) -> tuple[Any, Any]:
+    """In arithmetic that suits numbers and either kind of array."""
+    n, centre, slope, stderr = values[N], values[CENTRE], values[SLOPE], values[STDERR]
+    noise = values[SIGMA] * values[INFLATION] if len(values) > INFLATION else values[SIGMA]
+    dx, by_hand = at - centre, type(centre) is float and centre != centre
+    value = values[INTERCEPT] + slope * at if by_hand else values[LEVEL] + slope * dx
+    least = noise / (n + (n == 0)) ** 0.5
+    unit = least + stderr + 1e-300  # in which no square overflows; `hypot` is seven times as slow
+    return value, ((stderr / unit * dx) ** 2 + (least / unit) ** 2) ** 0.5 * unit
+
+
 def _field(index: int) -> property:
     """A frozen dataclass's own fields would take longer to set than a stream takes to fit."""
 
@@ -171,10 +179,13 @@ class Deferred(Sequence[Any]):
     """Items that are computed when first read."""
 
     def __init__(self, compute: Callable[[int], Any], size: int) -> None:
-        self._item, self._indices = functools.cache(compute), range(size)
+        self._compute, self._indices = compute, range(size)
+        self._items: dict[int, Any] = {}
 
     def __getitem__(self, index: Any) -> Any:
-        return self._item(self._indices[index])
+        if (index := self._indices[index]) not in self._items:
+            self._items[index] = self._compute(index)
+        return self._items[index]
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -198,7 +209,8 @@ def from_tables(tables: tuple[Array, Array], shape: tuple[int, ...]) -> list[Any
     counts, estimates = tables
     if not shape and type(counts) is np.ndarray:
         return counts.ravel().tolist() + estimates.ravel().tolist()
-    return [row.reshape(shape) for table in tables for row in table]
+    rows = [*counts, *estimates]
+    return rows if len(shape) == 1 else [row.reshape(shape) for row in rows]
 
 
 def saved_trend(trend: Trend) -> dict[str, Any]:

@@ -15,10 +15,9 @@ from fastslope._compile.memory import row_at
 from fastslope._stats.cpu import tree
 from fastslope._stats.cpu.record import folded_of, positions_of, ring_of
 from fastslope._stats.cpu.summarise import (
-    HUGE,
     LARGEST,
     NOTHING,
-    TINY,
+    is_accurate,
     is_kept,
     read_line,
     summarise,
@@ -68,6 +67,16 @@ def start_over(store: Any, row: int, ceiling: float) -> None:
 @jitable
 def line_of(store: Any, row: int) -> Line:
     """Rows of `edges` beyond the number of series are further fits to the last series."""
+    x0, y0, slope, sums = sums_of(store, row)
+    line = from_sums(x0, y0, slope, sums)
+    if is_accurate(line, sums):
+        return line
+    return _between(store, row, _first_step(store, store.count), store.count)
+
+
+@inlined
+def sums_of(store: Any, row: int) -> tuple[float, float, float, Sums]:
+    """The arguments of `from_sums`."""
     count, edge = store.count, _edge_of(store, row)
     if count - edge[END] >= store.stride:
         _begin_stride(store, row)
@@ -80,11 +89,7 @@ def line_of(store: Any, row: int) -> Line:
         left = _read_sums(edge, LEFTS + SUMS * (count - int(edge[END])))
         n, x, xx, r, xr, rr = sums
         sums = Sums(n + left.n, x + left.x, xx + left.xx, r + left.r, xr + left.xr, rr + left.rr)
-    line = from_sums(edge[X0], edge[Y0], edge[SLOPE], sums)
-    in_range = TINY * TINY < sums.rr < HUGE * HUGE or (sums.rr == 0 and abs(edge[Y0]) > TINY)
-    if in_range and line.norm * line.norm >= 1e-6 * sums.rr:
-        return line
-    return _between(store, row, _first_step(store, count), count)
+    return edge[X0], edge[Y0], edge[SLOPE], sums
 
 
 @inlined

@@ -19,10 +19,11 @@ from fastslope._stats.cpu.summarise import (
     LARGEST,
     NOTHING,
     TINY,
+    is_accurate,
     position,
     with_point,
 )
-from fastslope._stats.line import Sums, centroid, estimates, from_sums, probabilities
+from fastslope._stats.line import Line, Sums, centroid, estimates, from_sums, probabilities
 from fastslope.ops import fma, isfinite
 
 unsigned = np.uintp  # an index of this type needs no test for wrapping around
@@ -172,7 +173,7 @@ def ordinary_fits(
             anchor, slope = _chord(run, xs, window) if pending[row, segment] else (-1, 0.0)
             if anchor < 0:
                 unfinished |= pending[row, segment]
-                _finish(stage, staged, window, column, out)
+                finish(stage, staged, window, column, out)
                 staged = 0
                 continue
             pending[row, segment] = False
@@ -195,9 +196,9 @@ def ordinary_fits(
                     slot[7 * STAGE], slot[8 * STAGE] = y0, slope
                     column, staged = column + 1, staged + 1
                     if staged == STAGE:
-                        _finish(stage, staged, window, column, out)
+                        finish(stage, staged, window, column, out)
                         staged = 0
-        _finish(stage, staged, window, column, out)
+        finish(stage, staged, window, column, out)
     return unfinished
 
 
@@ -231,14 +232,40 @@ def _chord(run: np.ndarray, xs: np.ndarray, window: int) -> tuple[int, float]:
     return left, (run[right] - np.float64(run[left])) / width
 
 
+@inlined
+def put_on_stage(stage: np.ndarray, i: int, x0: float, y0: float, slope: float, sums: Sums) -> None:
+    slot = stage[unsigned(i) :]
+    for field in range(len(sums)):
+        slot[field * STAGE] = sums[field]
+    slot[6 * STAGE], slot[7 * STAGE], slot[8 * STAGE] = x0, y0, slope
+
+
+@inlined
+def are_accurate(stage: np.ndarray, staged: int) -> bool:
+    accurate = True
+    for i in range(min(staged, STAGE)):
+        accurate &= is_accurate(_staged_line(stage, i), _staged_sums(stage, i))
+    return accurate
+
+
+@inlined
+def _staged_sums(stage: np.ndarray, i: int) -> Sums:
+    n, x, xx = stage[i], stage[i + STAGE], stage[i + 2 * STAGE]
+    return Sums(n, x, xx, stage[i + 3 * STAGE], stage[i + 4 * STAGE], stage[i + 5 * STAGE])
+
+
+@inlined
+def _staged_line(stage: np.ndarray, i: int) -> Line:
+    x0, y0, slope = stage[i + 6 * STAGE], stage[i + 7 * STAGE], stage[i + 8 * STAGE]
+    return from_sums(x0, y0, slope, _staged_sums(stage, i))
+
+
 @jitable
-def _finish(stage: np.ndarray, staged: int, window: int, end: int, out: Results) -> None:
+def finish(stage: np.ndarray, staged: int, window: int, end: int, out: Results) -> None:
     """Rows 0 to 5 of `stage` hold sums, 6 to 8 their reference lines, and the rest get results."""
     size = STAGE
     for i in range(min(staged, size)):
-        n, x, xx = stage[i], stage[i + size], stage[i + 2 * size]
-        sums = Sums(n, x, xx, stage[i + 3 * size], stage[i + 4 * size], stage[i + 5 * size])
-        line = from_sums(stage[i + 6 * size], stage[i + 7 * size], stage[i + 8 * size], sums)
+        line = _staged_line(stage, i)
         slope, intercept, sigma, stderr = estimates(line, 0.0)
         stage[i + 9 * size], stage[i + 10 * size] = slope, intercept
         stage[i + 11 * size], stage[i + 12 * size] = sigma, stderr

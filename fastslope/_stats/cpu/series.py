@@ -9,7 +9,7 @@ from fastslope._compile.entry import on_values
 from fastslope._core.devices import Device
 from fastslope._stats.correlation import student_probabilities
 from fastslope._stats.cpu import correlation, suffix
-from fastslope._stats.cpu.select import select_one, select_rows
+from fastslope._stats.cpu.select import SAMPLE, select, select_one, select_rows
 from fastslope._stats.cpu.summarise import (
     LARGEST,
     Tables,
@@ -83,18 +83,21 @@ def count_stalled(
 
 def count_one(values: np.ndarray, score: float, sign: float, quantile: float | None) -> int:
     """`count_stalled` of one series, which for a few thousand values is mostly overhead."""
-    values, trimmed = contiguous(values), quantile is not None
-    cutoff = LARGEST if quantile is None else select_one(values, quantile)
-    return _count_one.builds[values.dtype](
-        values, score, sign, cutoff, trimmed, _PER_THREAD.scratch
-    )
+    values, scratch = contiguous(values), _PER_THREAD.scratch
+    if quantile is None:
+        return _count_one.builds[values.dtype](values, score, sign, scratch)
+    if SAMPLE + len(values) > len(scratch):
+        scratch = np.empty(SAMPLE + len(values))
+    return _robust_count_one.builds[values.dtype](values, score, sign, quantile, scratch)
 
 
-def fit_one(values: np.ndarray, quantile: float) -> tuple[Any, ...]:
+def fit_one(values: np.ndarray, quantile: float, x: np.ndarray | None = None) -> tuple[Any, ...]:
     """Likewise `fit`, as the values of a `Trend`."""
     values = contiguous(values)
     cutoff = select_one(values, quantile) if quantile < 1 else LARGEST
-    return _fit_one.builds[values.dtype](values, cutoff)
+    if x is None:
+        return _fit_one.builds[values.dtype](values, cutoff, None)
+    return _fit_one_at.builds[values.dtype](values, cutoff, position_rows(x))
 
 
 def increasing_of_one(values: np.ndarray) -> float:
@@ -135,11 +138,18 @@ def _fit(
         write_trend(counts, fields, at + row, line, len(values) - finite, 0.0)
 
 
-@on_values(nogil=True)
-def _fit_one(values: np.ndarray, ceiling: float) -> tuple[Any, ...]:
-    line = summarise(values, 0.0, ceiling, values[:0])
+def _trend_values(values: np.ndarray, ceiling: float, x: Any) -> tuple[Any, ...]:
+    line = (
+        summarise(values, 0.0, ceiling, values[:0])
+        if x is None
+        else summarise(values, 0.0, ceiling, x)
+    )
     finite = int(line.n) if ceiling == LARGEST else count_finite(values)
     return (int(line.n), len(values) - finite, *trend_fields(line, 0.0))
+
+
+_fit_one = on_values(nogil=True)(_trend_values)
+_fit_one_at = on_values(nogil=True, variant="positions")(_trend_values)
 
 
 @on_values(nogil=True)
@@ -168,7 +178,17 @@ def _revise(
         correlation.revise(tile[row], xs, 0, ceiling, counts[0, at + row], fields[:, at + row])
 
 
-_count_one = on_values(nogil=True)(suffix.longest_stall)
+@on_values(nogil=True)
+def _count_one(values: np.ndarray, score: float, sign: float, scratch: np.ndarray) -> int:
+    return suffix.longest_stall(values, score, sign, LARGEST, False, scratch)
+
+
+@on_values(nogil=True)
+def _robust_count_one(
+    values: np.ndarray, score: float, sign: float, quantile: float, scratch: np.ndarray
+) -> int:
+    cutoff = select(values, quantile, scratch)
+    return suffix.longest_stall(values, score, sign, cutoff, True, scratch)
 
 
 @on_values(nogil=True)

@@ -30,9 +30,11 @@ def quantiles(
     """Fills `out` for chunks `first` to `last` of each row."""
     size = tile.shape[1]
     step = windows_per_chunk(size, window)
-    length, offsets = step + window - 1, np.arange(first, last) * step
+    length, starts = step + window - 1, np.arange(first * step, last * step, step)
     # The last chunk backs up to be as long as the rest, and gives some results a second time.
-    starts = (np.arange(len(tile))[:, None] * size + np.minimum(offsets, size - length)).ravel()
+    starts[-1] = min(starts[-1], size - length)
+    if len(tile) > 1:
+        starts = np.add.outer(np.arange(0, tile.size, size), starts).ravel()
     height = min(max(BATCH_VALUES // length, 1), len(starts))
     all_keys, ranks = np.empty((height, length), np.int64), np.empty(length, np.int32)
     values, results, mask = tile.reshape(-1), out.reshape(-1), (1 << length.bit_length()) - 1

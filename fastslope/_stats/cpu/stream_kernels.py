@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from fastslope._compile.bound import READS_FIELD, TAKES_VALUE
+from fastslope._compile.bound import READS_FIELD, TAKES_POINT, TAKES_VALUE
 from fastslope._compile.entry import Entry, call_kernel, on_values
-from fastslope._compile.jit import inlined, jitable
+from fastslope._compile.jit import inlined, jitable, returns_view
 from fastslope._compile.memory import pointer, record, row_at
 from fastslope._stats import trend
-from fastslope._stats.cpu import correlation, edges, heaps, select, tree
+from fastslope._stats.cpu import correlation, edges, heaps, rolling, select, tree
 from fastslope._stats.cpu.record import STORE, folded_of, positions_of, ring_of
-from fastslope._stats.cpu.summarise import LARGEST, read_line, write_line, write_trend
+from fastslope._stats.cpu.summarise import LARGEST, Tables, read_line, write_line, write_trend
 from fastslope._stats.line import EMPTY, Line, estimates, merge, probabilities, shifted
+from fastslope._stats.positions import LIMIT
 
 
 @inlined
@@ -44,7 +45,7 @@ def _push(address: int, y: float) -> bool:
 
 def _push_at(address: int, y: float, x: float) -> bool:
     store = record(address, STORE)
-    if not store.xs or not _has_room(store, address):
+    if not (store.xs and -LIMIT < x < LIMIT and _has_room(store, address)):
         return True
     positions_of(store)[(store.count - store.folded) % store.capacity] = x
     append(store, y)
@@ -156,8 +157,7 @@ def trend_reader(trimmed: bool, correlated: bool) -> Entry:
         store = record(address, STORE)
         series, count, xs = store.series, store.count, positions_of(store)
         size = count if store.lines else min(count, store.capacity)
-        counts = row_at(store.results, 0, (2, series), np.int64)
-        fields = row_at(store.results + 16 * series, 0, (9, series), np.float64)
+        counts, fields = _tables_of(store, 8 + correlated)
         for row in range(series):
             if trimmed:
                 ceiling = cutoff(store, row)
@@ -178,6 +178,31 @@ def trend_reader(trimmed: bool, correlated: bool) -> Entry:
     return Entry(read, READS_FIELD, f"{trimmed}{correlated}")
 
 
+def _read_many(address: int, _: int) -> float:
+    """A plain `trend_reader`'s `ALL_FIELDS`, bit for bit, with many series in each vector."""
+    store = record(address, STORE)
+    size = store.count if store.lines else min(store.count, store.capacity)
+    origin = 0.0 if store.xs else float(store.count - size)
+    counts, fields = _tables_of(store, 8)
+    stage = row_at(store.scratch, 0, (rolling.STAGE_SIZE,), np.float64)
+    for first in range(0, store.series, rolling.STAGE):
+        staged = min(rolling.STAGE, store.series - first)
+        for i in range(staged):
+            x0, y0, slope, sums = edges.sums_of(store, first + i)
+            rolling.put_on_stage(stage, i, x0 - origin, y0, slope, sums)
+        rolling.finish(stage, staged, size, first + staged, rolling.Results(counts, fields, 0, 0))
+        for i in range(0 if size < 2**31 and rolling.are_accurate(stage, staged) else staged):
+            line = edges.line_of(store, first + i)
+            write_trend(counts, fields, first + i, line, size - int(line.n), origin)
+    return 0.0
+
+
+@returns_view
+def _tables_of(store: Any, fields: int) -> Tables:
+    counts = row_at(store.results, 0, (2, store.series), np.int64)
+    return counts, row_at(store.results + 16 * store.series, 0, (fields, store.series), np.float64)
+
+
 @inlined
 def _field_of(line: Line, field: int) -> float:
     slope, _, _, stderr = estimates(line, 0.0)
@@ -188,7 +213,8 @@ def _field_of(line: Line, field: int) -> float:
 
 
 PUSH = Entry(_push, TAKES_VALUE)
-PUSH_AT = Entry(_push_at, types.boolean(types.int64, types.float64, types.float64))
+PUSH_AT = Entry(_push_at, TAKES_POINT)
 FOLD = Entry(_fold, types.boolean(types.int64))
 CLEAR = Entry(_clear, types.boolean(types.int64))
+READ_MANY = Entry(_read_many, READS_FIELD)
 QUANTILES = Entry(_quantiles, READS_FIELD)

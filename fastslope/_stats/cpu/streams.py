@@ -10,18 +10,17 @@ import numpy as np
 
 from fastslope._compile.bound import bound
 from fastslope._core.devices import CPU, Device
-from fastslope._core.inputs import HOST_SCALARS
 from fastslope._core.state import State
 from fastslope._stats import store as shared
-from fastslope._stats.cpu import edges, heaps, select, tree
+from fastslope._stats.cpu import edges, heaps, rolling, select, tree
 from fastslope._stats.cpu import stream_kernels as kernels
 from fastslope._stats.cpu.record import ARRAYS, STORE
 from fastslope._stats.cpu.summarise import LARGEST, Tables
-from fastslope._stats.positions import LIMIT, ZERO
 from fastslope._stats.store import Design
 from fastslope._stats.trend import ALL_FIELDS
 
 _NO_POSITIONS = np.empty(0)
+_MANY_SERIES = 16
 
 
 class Store(shared.Store):
@@ -34,8 +33,7 @@ class Store(shared.Store):
         self._record, self._linked = np.zeros(1, self.layout), False
         self.address, self._count = self._record.ctypes.data, self._record["count"].data
         self._results: np.ndarray = np.empty((10 + design.correlated, design.series))
-        reader = kernels.trend_reader(design.ranked, design.correlated)
-        self._reader = reader if design.fitted else kernels.QUANTILES
+        self._reader = _reader_for(design)
         unpack = struct.Struct(f"2q{len(self._results) - 2}d").unpack
         # What the reader has last found for all the fields of a single series.
         self.last_trend = functools.partial(unpack, self._results.data)
@@ -49,12 +47,6 @@ class Store(shared.Store):
         while entry.call(self.address, *point):
             self._require_positions(x is not None)
             self.make_room()
-
-    def push_at(self, value: float, x: Any) -> bool:
-        """Whether it could be done with no more ado."""
-        push = kernels.PUSH_AT.call
-        plain = type(x) in HOST_SCALARS and self.origin == ZERO and abs(float(x)) < LIMIT
-        return plain and not push(self.address, value, x)
 
     def extend(self, values: np.ndarray, x: np.ndarray | None) -> None:
         xs = _NO_POSITIONS if x is None else np.array(x)
@@ -92,8 +84,8 @@ class Store(shared.Store):
         self._reader.call(self.address, ALL_FIELDS)
         return self._results[:2].view(np.int64).copy(), self._results[2:].copy()
 
-    def bound(self, name: str) -> Callable[[Any], Any]:
-        """The quickest way for Python to call the kernel "push" or "read"."""
+    def bound(self, name: str) -> Callable[..., Any]:
+        """The quickest way for Python to call the kernel "push", "push_at" or "read"."""
         return bound(self._entries()[name], self.address)
 
     def linked(self) -> tuple[int, Any]:
@@ -178,7 +170,17 @@ class Store(shared.Store):
                 arrays["lines"] = state["lines"].copy()
             else:
                 arrays["cores"] = tree.allocate(series, capacity)
+        if self._reader is kernels.READ_MANY:
+            arrays["scratch"] = np.empty(rolling.STAGE_SIZE)
         return arrays
+
+
+def _reader_for(design: Design) -> Any:
+    if not design.fitted:
+        return kernels.QUANTILES
+    if design.series >= _MANY_SERIES and not (design.ranked or design.correlated):
+        return kernels.READ_MANY
+    return kernels.trend_reader(design.ranked, design.correlated)
 
 
 def new_store(device: Device, design: Design) -> Store:

@@ -78,7 +78,7 @@ def _summarise_block(values: np.ndarray, first_x: float, ceiling: float, xs: np.
             y = np.float64(values[i])
             kept = is_kept(y, ceiling)
             dx = where(kept, position(i, first_x, xs) - x0, 0.0)
-            r = where(kept, residual(dx, y, y0, slope), 0.0)
+            r = where(kept, residual(dx, y, y0, slope) if slope else y - y0, 0.0)
             n = accumulate(n, where(kept, 1.0, 0.0))
             sx, sxx = accumulate(sx, dx), accumulate(sxx, dx * dx)
             sr, sxr, srr = accumulate(sr, r), accumulate(sxr, dx * r), accumulate(srr, r * r)
@@ -93,6 +93,14 @@ def _summarise_block(values: np.ndarray, first_x: float, ceiling: float, xs: np.
         if line.norm * line.norm >= 1e-6 * srr:
             break  # otherwise the slope drowned the noise, and the next pass takes it out first
     return line
+
+
+@inlined
+def is_accurate(line: Line, sums: Sums) -> bool:
+    """Of `from_sums`: no square has left the range, and the reference line runs close enough."""
+    in_range = (sums.rr > TINY * TINY) & (sums.rr < HUGE * HUGE)
+    exact = (sums.rr == 0) & (abs(line.y0) > TINY)
+    return (in_range | exact) & (line.norm * line.norm >= 1e-6 * sums.rr)
 
 
 @inlined

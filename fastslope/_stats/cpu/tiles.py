@@ -36,7 +36,7 @@ def contiguous(series: np.ndarray) -> np.ndarray:
 
 def position_rows(x: np.ndarray | None) -> np.ndarray:
     """As kernels take them: a row for all the series or for each, which is empty without any."""
-    return _EVEN if x is None else np.require(x, requirements=["C", "A", "W"])
+    return _EVEN if x is None else x if x.flags.carray else x.copy()
 
 
 def scratch(*shape: int) -> np.ndarray:

@@ -2,7 +2,8 @@
 
 Windows are taken a batch at a time. The streaming tree sums the core that they share, up to the
 lowest of their cut-offs. That leaves a few values in doubt: those at the edges, and a band of the
-core's between the lowest cut-off and the highest. Each window sums its share of these by itself.
+core's between the lowest cut-off and the highest. Each window adds its share of these to the core's
+sums or, where that would not be accurate, summarises them by itself and merges the two.
 
 It is also the general route for plain fits, as it is accurate for any values.
 """
@@ -10,13 +11,29 @@ It is also the general route for plain fits, as it is accurate for any values.
 import numpy as np
 
 from fastslope._compile.entry import on_values
-from fastslope._compile.jit import inlined
+from fastslope._compile.jit import inlined, jitable
 from fastslope._stats.cpu import tree
-from fastslope._stats.cpu.rolling import Results, segment_at
-from fastslope._stats.cpu.summarise import LARGEST, count_finite, summarise, trend_fields
-from fastslope._stats.line import merge
+from fastslope._stats.cpu.rolling import (
+    STAGE,
+    Results,
+    are_accurate,
+    finish,
+    put_on_stage,
+    segment_at,
+)
+from fastslope._stats.cpu.summarise import (
+    LARGEST,
+    NOTHING,
+    count_finite,
+    is_kept,
+    summarise,
+    trend_fields,
+    with_point,
+)
+from fastslope._stats.line import Line, merge, to_sums
+from fastslope.ops import isfinite, where
 
-BATCH = 32
+BATCH = STAGE
 BAND = 2 * BATCH  # only ties make a band longer, and then windows are taken one at a time
 DOUBTS = BAND + 2 * BATCH
 
@@ -35,6 +52,7 @@ def any_fits(
     nodes: np.ndarray,
     doubts: np.ndarray,
     steps: np.ndarray,
+    stage: np.ndarray,
 ) -> None:
     """`cutoffs` may be empty. `rings` and `doubts` have a row for values and one for positions."""
     ring, x_ring = rings[0], rings[1][: x.shape[1]]
@@ -53,7 +71,9 @@ def any_fits(
                     if len(xs):
                         x_ring[i % window] = xs[i]
                 written = end
-                low, high = _extremes(cutoffs[offset + start : offset + start + size])
+                column = offset + start
+                own_cutoffs = cutoffs[column : column + size]
+                low, high = _extremes(own_cutoffs)
                 shared, finite = tree.summary(nodes, ring, x_ring, core, end, low)
                 band = tree.find(nodes, ring, core, end, low, high, steps[size - 1 :][:BAND])
                 if band < 0:
@@ -61,20 +81,74 @@ def any_fits(
                     continue
                 for i in range(size - 1):
                     steps[i], steps[size - 1 + band + i] = start + i, end + i
-                for i in range(2 * (size - 1) + band):
-                    doubts[0, i] = values[steps[i]]
-                    doubts[1, i] = xs[steps[i]] if len(xs) else steps[i]
-                for i in range(size):
-                    column, own = offset + start + i, slice(i, i + size - 1 + band)
-                    cutoff = cutoffs[column] if len(cutoffs) else LARGEST
-                    line = merge(shared, summarise(doubts[0][own], 0.0, cutoff, doubts[1][own]))
-                    fields = trend_fields(line, 0.0 if len(xs) else float(start + i))
-                    for field in range(len(out.fields)):
-                        out.fields[field, column] = fields[out.field + field]
-                    if out.counts.size:
-                        nonfinite = window - (finite - band + count_finite(doubts[0][own]))
-                        out.counts[0, column], out.counts[1, column] = line.n, nonfinite
+                ys, at = doubts[0][: 2 * (size - 1) + band], doubts[1]
+                for i in range(len(ys)):
+                    ys[i], at[i] = values[steps[i]], xs[steps[i]] if len(xs) else steps[i]
+                origin, step = (0.0, 0.0) if len(xs) else (float(start), 1.0)
+                if len(cutoffs) and _add_up(shared, ys, at, own_cutoffs, low, high, stage):
+                    for i in range(size):
+                        stage[6 * STAGE + i] -= origin + step * i
+                    finish(stage, size, window, column + size, out)
+                else:
+                    for i in range(size):
+                        own = slice(i, i + size - 1 + band)
+                        cutoff = own_cutoffs[i] if len(cutoffs) else LARGEST
+                        line = merge(shared, summarise(ys[own], 0.0, cutoff, at[own]))
+                        _write(out, column + i, line, origin + step * i)
+                finite += count_finite(ys[: size - 1])
+                for i in range(size if out.counts.size else 0):
+                    out.counts[1, column + i] = window - finite
+                    if i < size - 1:
+                        finite += int(isfinite(ys[size - 1 + band + i])) - int(isfinite(ys[i]))
                 start += size
+
+
+@jitable
+def _add_up(
+    core: Line,
+    ys: np.ndarray,
+    xs: np.ndarray,
+    cutoffs: np.ndarray,
+    low: float,
+    high: float,
+    stage: np.ndarray,
+) -> bool:
+    """Stages each window's sums for `finish`, and says whether they are all accurate."""
+    size, (slope, left), right = len(cutoffs), to_sums(core), NOTHING
+    share = len(ys) - size + 1  # of the values in doubt, that lie in each window
+    for i in range(size - 1, -1, -1):
+        if i < size - 1 and is_kept(ys[i], low):
+            left = with_point(left, xs[i] - core.x0, ys[i], core.y0, slope)
+        put_on_stage(stage, i, core.x0, core.y0, slope, left)
+    for i in range(1, size):
+        if is_kept(ys[share + i - 1], low):
+            right = with_point(
+                right, xs[share + i - 1] - core.x0, ys[share + i - 1], core.y0, slope
+            )
+        for field in range(len(right)):
+            stage[np.uintp(field * STAGE + i)] += right[field]
+    for j in range(len(ys)):
+        y = ys[j]
+        if low < y <= high:
+            terms, first = (
+                with_point(NOTHING, xs[j] - core.x0, y, core.y0, slope),
+                max(j - share + 1, 0),
+            )
+            sums, ceilings = stage[first:], cutoffs[first : j + 1]
+            for field in range(len(terms)):
+                row, term = sums[field * STAGE :], terms[field]
+                for i in range(len(ceilings)):
+                    row[i] += where(y <= ceilings[i], term, 0.0)
+    return core.n > 0 and are_accurate(stage, size)
+
+
+@inlined
+def _write(out: Results, column: int, line: Line, origin: float) -> None:
+    fields = trend_fields(line, origin)
+    for field in range(len(out.fields)):
+        out.fields[field, column] = fields[out.field + field]
+    if out.counts.size:
+        out.counts[0, column] = line.n
 
 
 @inlined

@@ -1,6 +1,5 @@
 """Statistics of every window of a series: which kernels run, and when."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -53,19 +52,21 @@ def rolling_fit(
     if quantile < 1 or x is not None:
         cutoffs = rolling_quantile(device, series, window, quantile) if quantile < 1 else _NONE
         return _roll(series, window, ALL, x, cutoffs.reshape(-1))
-    tables = functools.cache(functools.partial(_roll, series.copy("K"), window))
+    kept, groups = series.copy("K"), (LINE, TEST, CENTROID)
+    tables = Deferred(lambda group: _roll(kept, window, groups[group]), len(groups))
 
     def field(index: int) -> np.ndarray:
-        group = next(group for group in (LINE, TEST, CENTROID) if index in group)
-        return tables(group)[1][index - group.start]
+        group = (index >= TEST.start) + (index >= CENTROID.start)
+        return tables[group][1][index - groups[group].start]
 
-    return Deferred(lambda index: tables(TEST)[0][index], 2), Deferred(field, len(ALL))
+    return Deferred(lambda index: tables[1][0][index], 2), Deferred(field, len(ALL))
 
 
 def _roll(
     series: np.ndarray, window: int, wanted: range, x: Any = None, cutoffs: np.ndarray = _NONE
 ) -> Tables:
     (rows, size), length = series.shape, rolling.segment_length(window)
+    lines_only = wanted.stop <= LINE.stop
     counts = np.empty((2, rows if TEST.start in wanted else 0, size), np.int64)
     fields = np.empty((len(wanted), rows, size))
     counts[..., : window - 1], fields[..., : window - 1] = 0, np.nan
@@ -73,22 +74,24 @@ def _roll(
     segments, positions = rolling.segment_count(size, window), position_rows(x)
 
     def task(tile: np.ndarray, row: int, first: int, last: int) -> None:
-        work = (tile, window, first, last, np.ones((len(tile), segments), np.bool_))
-        if wanted in (SLOPE, LINE):
-            kernel = rolling.finite_slopes if wanted == SLOPE else rolling.finite_lines
-            intercepts = None if wanted == SLOPE else fields[1, row:]
+        pending = np.empty((len(tile), segments), np.bool_)
+        pending.fill(True)
+        work = (tile, window, first, last, pending)
+        if lines_only:
+            kernel = rolling.finite_slopes if wanted is SLOPE else rolling.finite_lines
+            intercepts = None if wanted is SLOPE else fields[1, row:]
             if not kernel(*work, fields[0, row:], intercepts, scratch(2 * length)):
                 return
-        out = rolling.Results(*tables, wanted.start, row)
+        out, stage = rolling.Results(*tables, wanted.start, row), scratch(rolling.STAGE_SIZE)
         if not len(cutoffs):
-            lefts, stage = scratch(length, len(Sums._fields)), scratch(rolling.STAGE_SIZE)
+            lefts = scratch(length, len(Sums._fields))
             if not rolling.ordinary_fits(*work, positions, out, lefts, stage):
                 return
         rings, nodes = np.empty((2, window)), tree.allocate(1, window)[0]
         doubts, steps = np.empty((2, trimmed.DOUBTS)), np.empty(trimmed.DOUBTS, np.int64)
-        trimmed.any_fits(*work, positions, out, cutoffs, rings, nodes, doubts, steps)
+        trimmed.any_fits(*work, positions, out, cutoffs, rings, nodes, doubts, steps, stage)
 
     if segments:
-        cost = 200 if len(cutoffs) else 2 * len(wanted) if wanted in (SLOPE, LINE) else 20
+        cost = 50 if len(cutoffs) else 2 * len(wanted) if lines_only else 20
         for_tiles(series, task, cost, segments)
     return tables
