@@ -1,6 +1,7 @@
 """Which arrays optimizers take, and that refusing the rest changes nothing."""
 
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
@@ -284,3 +285,42 @@ def test_with_another_layout_of_headers_arrays_are_read_in_public(monkeypatch, f
         optimizer.step(np.ones(3))
     assert weights.tolist() == [-6, -6]
     assert not optimizer._quick[0]._last_guard.__self__._all_numpy
+
+
+def test_gradients_may_change_their_strides_and_values_at_every_step(rng):
+    weights = {"a": np.zeros((3, 4)), "b": np.zeros((4, 4))}
+    optimizer, expected = fs.SGD(weights, lr=1.0), dict(weights)
+    layouts = [np.asfortranarray, np.ascontiguousarray, lambda g: g.repeat(2, 1)[:, ::2]]
+    for first, second in np.repeat(rng.integers(3, size=(20, 2)), 3, axis=0):
+        grads = {"a": layouts[first](rng.random((3, 4))), "b": layouts[second](rng.random((4, 4)))}
+        expected = {name: expected[name] - grads[name] for name in grads}
+        optimizer.step(grads)
+        np.testing.assert_equal(weights, expected)
+
+
+def test_a_gradient_that_would_broadcast_is_refused_after_strided_ones():
+    optimizer = fs.SGD(np.zeros((3, 4)))
+    for _ in range(2):
+        optimizer.step(np.ones((4, 3)).T)
+    with pytest.raises(ValueError, match="shape"):
+        optimizer.step(np.ones(4))
+
+
+def test_a_lazy_gradient_lives_until_the_step_has_read_it():
+    class Lazy:
+        """Its memory is spoilt as soon as nothing refers to it."""
+
+        shape, __array_namespace__ = (1000,), None
+
+        def __array__(self, *_, **__):
+            memory = np.ones(1000)
+            view = np.frombuffer(memory.data)
+            weakref.finalize(view, memory.fill, np.nan)
+            spoilt.append(memory)
+            return view
+
+    weights, spoilt = np.zeros(1000), []
+    optimizer = fs.SGD(weights, lr=1.0)
+    for _ in range(4):
+        optimizer.step(Lazy())
+    assert (weights == -4).all()

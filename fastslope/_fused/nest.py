@@ -1,6 +1,7 @@
 """How the caller holds its arrays: any nest of dicts, lists, tuples and named tuples."""
 
 import functools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,9 +16,9 @@ def _is_none(value: Any) -> bool:
 
 
 def _is_list(value: Any) -> bool:
-    return isinstance(value, Iterable) and not (
-        hasattr(value, "shape") or isinstance(value, str | bytes | Mapping)
-    )
+    if hasattr(value, "shape"):
+        return False
+    return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
 
 
 class Structure:
@@ -37,7 +38,7 @@ class Structure:
         self.kind, self.keys, self.children, self.form = kind, tuple(keys), tuple(children), form
         self.size: int = (kind == "array") + sum(child.size for child in self.children)
         self._flat = all(child.kind == "array" for child in self.children)
-        self._key_set = set(self.keys)
+        self._pick = operator.itemgetter(*self.keys) if len(self.keys) > 1 else None
 
     @classmethod
     def of(
@@ -103,7 +104,7 @@ class Structure:
             return (value,)
         if self.kind == "other":
             return ()
-        below = self._listed(name, value) if self.kind == "list" else self._keyed(name, value)
+        below = self._keyed(name, value) if self.kind == "dict" else self._listed(name, value)
         if self._flat:
             return below
         arrays: list[Any] = []
@@ -125,10 +126,14 @@ class Structure:
         return below
 
     def _keyed(self, name: str, value: Any) -> tuple[Any, ...]:
-        if type(value) is not dict and not isinstance(value, Mapping):
+        if type(value) is dict and self._pick and len(value) == len(self.keys):
+            try:
+                return self._pick(value)
+            except KeyError:
+                pass
+        if not isinstance(value, Mapping):
             raise TypeError(f"{name} must be a dict of arrays, got {type(value).__name__}")
-        if value.keys() != self._key_set:
-            odd = sorted(map(repr, self._key_set.symmetric_difference(value)))
+        if odd := sorted(map(repr, {*value} ^ {*self.keys})):
             shown = ", ".join(odd[:5]) + f" and {len(odd) - 5} more" * (len(odd) > 5)
             raise ValueError(f"{name} must have the weights' keys; it differs in {shown}")
         return tuple(map(value.__getitem__, self.keys))

@@ -31,6 +31,15 @@ class Checked(NamedTuple):
     dtypes: tuple[str, ...] = ()
 
 
+class _Indirect(NamedTuple):
+    """An input for which the guard is shown a view, as of JAX's, or a `staged` copy of that."""
+
+    position: int
+    kind: type
+    form: tuple[Any, ...]
+    staged: Array | None
+
+
 class Runner:
     """One kind of call. `inputs` names its arguments, which it may also `write`.
 
@@ -63,7 +72,7 @@ class Runner:
         self.table = Table(layout, {**operands, **own}, inputs, idle)
         self._guard: Callable[[tuple[Any, ...]], int] = _never
         self._last_guard = self._guard
-        self._by_view = False  # whether to expect inputs, such as JAX's, that the guard cannot read
+        self._indirect: list[_Indirect] = []
         self._staged: dict[tuple[int, int], Array] = {}
         self._by_dtypes: dict[tuple[str, ...], list[Any]] = {}
         self._tensors: list[Any] = []
@@ -72,7 +81,7 @@ class Runner:
     def repeat(self, given: tuple[Any, ...], argument: float) -> bool:
         """`given` has all arrays of the first input, then those of the next."""
         outcome = self._guard(self._watched + given)
-        if outcome and not self._passes(given, outcome):
+        if outcome and not (_kept_alive := self._passed(given, outcome)):
             return False
         for launch in self._runs:
             launch(argument, given[self._source])
@@ -89,22 +98,30 @@ class Runner:
                     launch.run(argument, source)
                 self.finish(checked)
 
-    def _passes(self, given: tuple[Any, ...], outcome: int) -> bool:
-        if outcome == DIFFERENT and self._by_view:
-            views = tuple(item if describer(item) else self._view(item) for item in given)
-            outcome = self._guard(self._watched + views)
+    def _passed(self, given: tuple[Any, ...], outcome: int) -> tuple[Any, ...] | None:
+        """The inputs as the guard has seen them. A view may own its memory, so keep them."""
+        if outcome == DIFFERENT and self._indirect:
+            given = self._for_guard(given)
+            outcome = self._guard(self._watched + given)
         if outcome == DIFFERENT or (outcome == MOVED and self._exclusive):
             self._guard = _never  # it has taken addresses that only a full check can vouch for
-            return False
-        return True
+            return None
+        return given
 
-    def _view(self, item: Any) -> Any:
-        found = interop.view(self._inputs[0], item)
-        return item if found is None else found[0]
+    def _for_guard(self, given: tuple[Any, ...]) -> tuple[Any, ...]:
+        items = list(given)
+        for position, kind, form, staged in self._indirect:
+            item = items[position]
+            if type(item) is kind and (found := interop.view(self._inputs[0], item)):
+                items[position] = view = found[0]
+                if staged is not None and type(view) is np.ndarray and _form(view) == form:
+                    staged[...], items[position] = view, staged
+        return tuple(items)
 
-    def like_the_last(self, given: tuple[Any, ...]) -> bool:
-        """If so, the weights have not moved either, and `Checked(given)` needs no `check`."""
-        return self._passes(given, self._guard(self._watched + given))
+    def like_the_last(self, given: tuple[Any, ...]) -> Checked | None:
+        """If so, the weights have not moved either, and the call needs no `check`."""
+        passed = self._passed(given, self._guard(self._watched + given))
+        return None if passed is None else Checked(passed)
 
     def check(self, given: tuple[Any, ...]) -> Checked:
         """Raises for unsuitable inputs, and changes nothing."""
@@ -143,15 +160,20 @@ class Runner:
         slots, items, self._guard = self._layout.slots, list(given), _never
         self._bound: list[Any] = self.launches(dtypes)
         self._runs = [launch.run for launch in self._bound]
-        for index, view in enumerate(views):
+        self._indirect = []
+        for index, (item, view) in enumerate(zip(given, views, strict=True)):
+            staged, unreadable = None, describer(item) is None
             if view is not None and not slots[index % len(slots)].holds(view):
-                items[index] = views[index] = self._stage(index, view)
-                self._detours += [(view, views[index])] if self._write else []
-            elif describer(given[index]) is None:
+                items[index] = views[index] = staged = self._stage(index, view)
+                self._detours += [(view, staged)] if self._write else []
+            elif unreadable:
                 items[index] = view
+            if not self._write and (
+                unreadable or (staged is not None and type(item) is np.ndarray)
+            ):
+                self._indirect.append(_Indirect(index, type(item), _form(view), staged))
         self._source = _first_given(given)
         self._exclusive = self._write and len(given) > 1
-        self._by_view = not self._write and not all(map(describer, given))
         # A tensor without a gradient is not written.
         pairs = zip(self._watched, given, strict=False)
         self._tensors = [w for w, grad in pairs if grad is not None and is_tensor(w)]
@@ -213,6 +235,10 @@ class Runner:
                 for plans in zip(*rows, strict=True)
             ]
         return self._by_dtypes[dtypes]
+
+
+def _form(view: Array) -> tuple[Any, ...]:
+    return view.dtype, view.shape, view.strides
 
 
 def _first_given(given: tuple[Any, ...]) -> int:

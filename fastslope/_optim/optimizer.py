@@ -163,7 +163,7 @@ class Optimizer(OptimizerState):
     def configure(self, **options: Any) -> None:
         """Changes options between steps, for the arrays whose group does not set them."""
         with self._lock:
-            self._configure(self._rule.checked({**self._options, **options}), self._patterns)
+            self._configure(self._rule.checked(options, self._options), self._patterns)
 
     @property
     def groups(self) -> Patterns:

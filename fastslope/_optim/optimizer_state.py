@@ -1,6 +1,7 @@
 """What an optimizer holds, and how that is saved, loaded and copied."""
 
 import copy
+import functools
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -39,6 +40,7 @@ class OptimizerState(Stateful):
         "lr": part("_rate"),
         "counts": part("_counters"),
     }
+    _in_use: list[str]
     _lock: Any
     __slots__ = (
         "_all_reduce",
@@ -135,22 +137,29 @@ class OptimizerState(Stateful):
                 name: self._buffers.get(name) or Buffer(name, layout, self._dtypes_of(name))
                 for name in self._buffer_names(used)
             }
-
-        @uninterrupted
-        def adopt() -> None:
-            stepper, weights = self._stepper, self._weights
-            if stepper is None or stepper.weights is not weights or stepper.members != members:
-                self._stepper = stepper = Stepper(
-                    self._recipe, weights, members, len(groups), stepper
-                )
-                self._applied = stepper.reports.memory[0, pipeline.APPLIED, ...]
-            self._buffers, self._in_use = buffers | self._buffers, list(buffers)
-            self._options, self._patterns, self._matches = options, patterns, matches
-            self._may_skip = options["skip_nonfinite"]
-            stepper.configure(groups, self._operands())
-            self._quick = stepper.runners if self._all_reduce is None else {}
-
+        adopt = functools.partial(self._adopt, options, patterns, matches, groups, members, buffers)
         return buffers, adopt
+
+    @uninterrupted
+    def _adopt(
+        self,
+        options: dict[str, Any],
+        patterns: Patterns,
+        matches: list[tuple[str, ...]],
+        groups: list[Group],
+        members: list[int],
+        buffers: dict[str, Buffer],
+    ) -> None:
+        stepper, weights = self._stepper, self._weights
+        if stepper is None or stepper.weights is not weights or stepper.members != members:
+            self._stepper = Stepper(self._recipe, weights, members, len(groups), stepper)
+            self._applied = self._stepper.reports.memory[0, pipeline.APPLIED, ...]
+        same_memory = self._stepper is stepper and self._in_use == list(buffers)
+        self._buffers, self._in_use = buffers | self._buffers, list(buffers)
+        self._options, self._patterns, self._matches = options, patterns, matches
+        self._may_skip = options["skip_nonfinite"]
+        self._stepper.configure(groups, stepper.given if same_memory else self._operands())
+        self._quick = self._stepper.runners if self._all_reduce is None else {}
 
     def _configure(self, options: dict[str, Any], patterns: Patterns) -> None:
         _, adopt = self._prepare_options(options, patterns)

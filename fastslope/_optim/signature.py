@@ -1,5 +1,6 @@
 """What a rule's signature declares: its moments and its options."""
 
+import functools
 import inspect
 import itertools
 import math
@@ -49,13 +50,22 @@ class Rule:
         self.default_lr = self.defaults.pop("lr")
         self.setting_count = len(self.settings(self.defaults))
 
-    def checked(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        """All options as plain values, the missing ones at their defaults."""
-        for name in options.keys() - self.defaults.keys():
-            raise TypeError(
-                f"{self.owner} has no option {name!r}; it has {', '.join(self.defaults)}"
-            )
-        return {n: self._checked(n, options.get(n, d), d) for n, d in self.defaults.items()}
+    def checked(
+        self, options: Mapping[str, Any], others: Mapping[str, Any] | None = None
+    ) -> dict[str, Any]:
+        """All options as plain values. The missing ones are as in `others`, or the defaults."""
+        checked = dict(others or self._plain_defaults)
+        for name, value in options.items():
+            if name not in checked:
+                raise TypeError(
+                    f"{self.owner} has no option {name!r}; it has {', '.join(self.defaults)}"
+                )
+            checked[name] = self._checked(name, value, self.defaults[name])
+        return checked
+
+    @functools.cached_property
+    def _plain_defaults(self) -> dict[str, Any]:
+        return self.checked(self.defaults, self.defaults)
 
     def _checked(self, name: str, value: Any, default: Any) -> Any:
         if isinstance(default, bool):
@@ -72,8 +82,10 @@ class Rule:
 
     def settings(self, options: Mapping[str, Any], lr_scale: float = 1.0) -> list[float]:
         """The numbers behind `symbols`."""
-        values = (v if isinstance(v, tuple) else (v,) for v in options.values())
-        return [lr_scale, *(float(value or 0) for value in itertools.chain.from_iterable(values))]
+        numbers = [lr_scale]
+        for value in options.values():
+            numbers += value if type(value) is tuple else (value or 0.0,)
+        return numbers
 
     def symbols(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """Flags, None and zeros stay plain: they choose the code. Other numbers are settings."""
@@ -90,10 +102,10 @@ class Rule:
             **{n: symbol(n, value) for n, value in options.items()},
         }
 
-    def form(self, options: Mapping[str, Any]) -> tuple[bool, ...]:
+    def form(self, options: Mapping[str, Any]) -> tuple[Any, ...]:
         """Equal for two sets of options if they run the same code."""
-        flags = [value is None for value in options.values()]
-        return (*flags, *map(bool, self.settings({**options, "seed": 0})))
+        values = {**options, "seed": 0}.values()
+        return tuple([tuple(map(bool, v)) if type(v) is tuple else v and True for v in values])
 
     def apply(
         self, options: Mapping[str, Any], dtype: str, w: Any, g: Any, t: Any

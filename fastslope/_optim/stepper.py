@@ -8,7 +8,7 @@ from fastslope._core.atomic import uninterrupted
 from fastslope._fused.buffers import Counters, row_addresses
 from fastslope._fused.layout import address_of, working
 from fastslope._fused.rows import RowRunner, SparseRows
-from fastslope._fused.runner import Checked, Runner
+from fastslope._fused.runner import Runner
 from fastslope._fused.table import Operands
 from fastslope._fused.weights import Weights
 from fastslope._optim import pipeline
@@ -56,7 +56,7 @@ class Stepper:
         ]
         self.measures = any(map(needs_norm, groups))
         self.runners = self._by_form.setdefault(tuple(map(self._recipe.form, self._groups)), {})
-        self._given = operands
+        self.given = operands
 
     def report(self, index: int) -> float:
         return float(self.device.to_host(self.reports.memory)[:, index].max())
@@ -67,7 +67,7 @@ class Stepper:
             "settings": [settings[member] for member in self.members],
             "squares": address_of(self.squares),
             "reports": self.reports.addresses,
-            **self._given,
+            **self.given,
         }
 
     def check(self, given: tuple[Any, ...], kind: int) -> "Call | None":
@@ -78,11 +78,9 @@ class Stepper:
         first = next((grad for grad in given if grad is not None), self.weights.given[0])
         given = tuple(None if row in sparse else grad for row, grad in enumerate(given))
         runner = self._runner(kind, tuple(sparse))
-        if runner.like_the_last(given):
-            checked = Checked(given)
-        elif self.weights.moved():
-            return None
-        else:
+        if (checked := runner.like_the_last(given)) is None:
+            if self.weights.moved():
+                return None
             checked = runner.check(given)
         write = bool(kind & ZERO_GRAD)
         sparse_runners = {self._rows(kind, row): grad for row, grad in sparse.items()}
@@ -100,7 +98,7 @@ class Stepper:
         return kept[key]
 
     def _use(self, kind: int, sparse: bool, optional: bool) -> Use:
-        replicated = "portion" in self._given
+        replicated = "portion" in self.given
         return Use(kind, self.measures, optional, sparse, replicated, self._count_dtype)
 
     def new_runner(self, kind: int, sparse: set[int]) -> Runner:

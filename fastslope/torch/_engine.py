@@ -21,6 +21,7 @@ from fastslope.torch._sparse import sparse_rows
 from fastslope.torch._watch import StateGuard, address_of
 
 _gradient_of = operator.attrgetter("grad")
+_IMMUTABLE = (float, int, type(None), str, torch.dtype)
 
 
 class Member(NamedTuple):
@@ -143,7 +144,7 @@ class Engine:
 def _is_immutable(value: Any) -> bool:
     if isinstance(value, tuple):
         return all(map(_is_immutable, value))
-    return value is None or isinstance(value, float | int | str | torch.dtype)
+    return isinstance(value, _IMMUTABLE)
 
 
 class Part:
