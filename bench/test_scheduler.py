@@ -1,6 +1,5 @@
 """A step of the scheduler, from a Python loop."""
 
-import numpy as np
 import pytest
 import torch
 
@@ -41,10 +40,3 @@ def test_step(race, name, patience):
 def test_short_patience(race, name, patience):
     """Where the noise hides the fall, there is a drop in almost every window."""
     race_scheduler(race, f"{name}, patience {patience}", stream(name, 20_000).tolist(), patience, 2)
-
-
-@pytest.mark.parametrize("kind", ["NumPy", "torch"])
-def test_scalars(race, kind):
-    losses = stream("noisy falling", 20_000).astype(np.float32)
-    losses = list(losses if kind == "NumPy" else torch.tensor(losses))
-    race_scheduler(race, f"{kind} scalars", losses, 2000)

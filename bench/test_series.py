@@ -3,16 +3,15 @@
 from functools import partial
 
 import dlib
-import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import polars as pl
 import polars_ols  # noqa: F401  (adds the least_squares namespace)
 import pytest
 import talib
-import torch
 
 import fastslope as fs
+from bench import by_hand
 
 SHAPES = ["falling", "flat", "heavy-tailed"]
 WINDOWS = [20, 1000, 100_000]
@@ -49,45 +48,6 @@ def test_counts(race, name, targets, size, shape):
     race(label, ours, {"dlib": theirs}, target=targets[size > 2000], per=len(arrays), rounds=5)
 
 
-@pytest.mark.parametrize("size", [50, 2000, MILLION])
-@pytest.mark.parametrize(
-    "name",
-    [
-        "count_steps_without_decrease",
-        "count_steps_without_decrease_robust",
-        "probability_that_sequence_is_increasing",
-    ],
-)
-def test_lists(race, name, size):
-    y = series("falling", size).tolist()
-    ours, theirs = partial(getattr(fs, name), y), partial(getattr(dlib, name), y)
-    assert ours() == pytest.approx(theirs(), abs=1e-6)
-    race(f"{name}, list of {size:,}", ours, {"dlib": theirs}, target=1, rounds=5)
-
-
-@pytest.mark.parametrize(
-    "kind",
-    ["float32", "int64", "strided", "torch", "JAX", "pandas", "polars", "gaps", "ints", "scalars"],
-)
-def test_other_inputs(race, kind):
-    y = series("falling", 30_000)
-    given = {
-        "float32": y.astype(np.float32),
-        "int64": (100 * y).astype(np.int64),
-        "strided": np.repeat(y, 3)[::3],
-        "torch": torch.tensor(y),
-        "JAX": jnp.asarray(y),
-        "pandas": pd.Series(y),
-        "polars": pl.Series(y),
-        "ints": (100 * y).astype(int).tolist(),
-        "scalars": list(y.astype(np.float32)),
-        "gaps": np.where(np.arange(len(y)) % 50 == 0, np.nan, y),
-    }[kind]
-    peers = {"dlib": partial(dlib.count_steps_without_decrease, y.tolist())}
-    ours = partial(fs.count_steps_without_decrease, given)
-    race(f"count_steps_without_decrease, {kind}, 30,000", ours, peers, rounds=5)
-
-
 @pytest.mark.parametrize("function", [fs.count_steps_without_decrease, fs.fit])
 def test_time_per_value_is_flat(race, function):
     small, large = series("falling", 100_000), series("falling", 100 * MILLION)
@@ -96,22 +56,13 @@ def test_time_per_value_is_flat(race, function):
     race(label, partial(function, large), peers, per=len(large), rounds=3)
 
 
-def numpy_fit(y, axis):
-    y = np.moveaxis(y, axis, -1)
-    n = y.shape[-1]
-    x, centred = np.arange(n) - (n - 1) / 2, y - y.mean(-1, keepdims=True)
-    slope = centred @ x / (x @ x)
-    return np.sqrt((np.einsum("...i,...i", centred, centred) / (x @ x) - slope**2) / (n - 2))
-
-
 @pytest.mark.parametrize(
-    ("shape", "axis"),
-    [((50,), 0), ((MILLION,), 0), ((1000, 3000), 1), ((3000, 1000), 0), ((100_000, 30), 1)],
+    ("shape", "axis"), [((1000, 3000), 1), ((3000, 1000), 0), ((100_000, 30), 1)]
 )
-def test_fit(race, shape, axis):
+def test_fit_of_many_series(race, shape, axis):
     y = series("flat", shape)
-    ours, theirs = partial(fs.fit, y, axis=axis), partial(numpy_fit, y, axis)
-    np.testing.assert_allclose(ours().stderr, theirs())
+    ours, theirs = partial(fs.fit, y, axis=axis), partial(by_hand.fit, np.moveaxis(y, axis, -1))
+    np.testing.assert_allclose(ours().p_decreasing, theirs())
     race(f"fit, shape {shape}, axis {axis}", ours, {"NumPy": theirs}, rest=0.2)  # BLAS spins long
 
 

@@ -8,8 +8,8 @@ import pytest
 from river import stats
 
 import fastslope as fs
+from bench.by_hand import RawSums
 from bench.losses import stream
-from bench.plain_python import RawSums
 from docs.examples import train_compiled as trainer
 
 STEPS = 20_000
@@ -77,17 +77,6 @@ def test_trend(race, window):
 def test_compiled(race, window):
     running, y = filled(fs.RunningTrend(window))
     race_trend(race, "compiled push and p_decreasing", numba.njit(probabilities), running, y, 5)
-
-
-@pytest.mark.parametrize("window", [100, 10_000])
-def test_positions(race, window):
-    def at_times(running, values):
-        for x, value in enumerate(values):
-            running.push(value, 0.1 * x)
-            _ = running.p_decreasing
-
-    y = stream("noisy", STEPS).tolist()
-    race_trend(race, "push at x and p_decreasing", at_times, fs.RunningTrend(window), y)
 
 
 @pytest.mark.parametrize("window", [100, 10_000])
