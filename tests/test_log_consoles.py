@@ -201,6 +201,156 @@ TRAINERS = {
         "Saved the model at step {s}",
         True,
     ),
+    "torchtune": (
+        "Step {s} | loss:{y} lr:2.9e-06 tokens_per_second_per_gpu:1520.3 peak_memory_active:15.2 ",
+        "",
+        "",
+        True,
+    ),
+    "DeepSpeed Chat": (
+        "Epoch: {e}, Step: {b}, Rank: 0, loss = {y}\nEpoch: {e}, Step: {b}, Rank: "
+        "1, loss = 7.5\n[" + CLOCK + "] [INFO] [logging.py:96:log_dist] [Rank 0] step={s}, "
+        "skipped=0, lr=[9.6e-06, 9.6e-06], mom=[(0.9, 0.95)]",
+        "Beginning of Epoch {e}/4, Total Micro Batches 15",
+        "***** Evaluating perplexity, Epoch {e}/4 *****\nppl: 2.1, loss: 0.74\n"
+        "[INFO] [loss_scaler.py:190:update_scale] [deepspeed] OVERFLOW! Rank 0 "
+        "Skipping step. Attempted loss scale: 65536, reducing to 32768",
+        False,
+    ),
+    "GPT-NeoX": (
+        " samples/sec: 24.1 | iteration {s:8}/  320000 | elapsed time per "
+        "iteration (ms): 1327.1 | learning rate: 1.8E-05 | approx flops per GPU: "
+        "97.1TFLOPS | lm_loss: {y:.6E} | loss scale: 4096.0 | number of skipped "
+        "iterations:   0 |",
+        "",
+        " validation results at iteration {s} | lm_loss value: 3.1E+00 | "
+        "lm_loss_ppl value: 2.2E+01 |",
+        True,
+    ),
+    "fastai": (
+        "{s:<9} {y:<11} 0.912345    0.650000  00:12     ",
+        "epoch     train_loss  valid_loss  accuracy  time",
+        "Better model found at epoch {s} with valid_loss value: 0.91.",
+        True,
+    ),
+    "PaddleOCR": (
+        "[2024/05/{day:02} 10:{i:02}:11] ppocr INFO: epoch: [{e}/500], "
+        "global_step: {s}, lr: 0.001000, loss: {y}, loss_shrink_maps: 4.8, "
+        "loss_threshold_maps: 1.1, avg_reader_cost: 0.2 s, avg_batch_cost: 0.9 s, "
+        "avg_samples: 8.0, ips: 8.8 samples/s, eta: {eta}",
+        "",
+        "[2024/05/01 10:00:11] ppocr INFO: cur metric, precision: 0.5, recall: "
+        "0.4, hmean: 0.45\nbest metric, hmean: 0.45, best_epoch: {e}",
+        True,
+    ),
+    "ESPnet": (
+        "[gpu01:0/4] " + CLOCK + " (trainer:732) INFO: {e}epoch:train:{b}01-{b}99batch: "
+        "iter_time=0.002, forward_time=0.1, loss_ctc=90.1, loss_att=60.2, "
+        "acc=0.4, loss={y}, backward_time=0.1, grad_norm=50.1, loss_scale=1.000, "
+        "optim0_lr0=1.2e-05, train_time=0.9",
+        "[gpu01:0/4] " + CLOCK + " (trainer:284) INFO: {e}/70epoch started. Estimated time to "
+        "finish: 1 day",
+        "[gpu01:0/4] " + CLOCK + " (trainer:338) INFO: {e}epoch results: [train] "
+        "iter_time=0.002, loss_ctc=90.1, loss=70.2, time=9 minutes, "
+        "total_count={s}, [valid] loss_ctc=80.1, loss=66.1, cer=0.4",
+        False,
+    ),
+    "WeNet": (
+        CLOCK + " DEBUG TRAIN Batch {e}/{b}00 loss {y} loss_att 50.1 loss_ctc 70.2 lr "
+        "0.00001 rank 0",
+        "",
+        CLOCK + " DEBUG CV Batch {e}/0 loss 40.1 loss_att 30.2 loss_ctc 50.3 history "
+        "loss 39.1 rank 0\n" + CLOCK + " INFO Epoch {e} CV info cv_loss 41.2",
+        False,
+    ),
+    "kohya": (
+        "\rsteps:  {b}%|█▏   | {s}/600 [00:10<01:00,  1.21it/s, avr_loss={y}]",
+        "\nepoch {e}/4",
+        "saving checkpoint: out/last-00000{e}.safetensors",
+        True,
+    ),
+    "MLX": (
+        "Iter {s}: Train loss {y}, Learning Rate 1.000e-05, It/sec 0.512, "
+        "Tokens/sec 412.1, Trained Tokens {s}00, Peak mem 9.1 GB",
+        "",
+        "Iter {s}: Val loss 1.5, Val took 12.1s\nIter {s}: Saved adapter weights "
+        "to adapters/adapters.safetensors.",
+        True,
+    ),
+    "Composer": (
+        "[batch={s}/600]:\n\t Train time/epoch: 0\n\t Train time/batch: {s}\n\t Train "
+        "time/sample: {s}00\n\t Train memory/peak_reserved_mem: 30.1\n\t Train "
+        "trainer/device_train_microbatch_size: 8\n\t Train loss/train/total: {y}\n\t "
+        "Train metrics/train/LanguageCrossEntropy: 3.3\n\t Train "
+        "lr-DecoupledAdamW/group0: 0.0001",
+        "",
+        "[Eval batch=1/9] Eval on eval data\n[Eval batch=9/9] Eval on eval data:\n\t "
+        "Eval metrics/eval/LanguageCrossEntropy: 3.5",
+        True,
+    ),
+    "OLMo": (
+        CLOCK + "\tnode1:0\tolmo.train:912\tINFO\t[step={s}/600,epoch=0]\n    "
+        "optim/total_grad_norm=1.25\n    train/CrossEntropyLoss={y}\n    "
+        "train/Perplexity=1,234\n    throughput/total_tokens=4,194,304",
+        "",
+        "",
+        True,
+    ),
+    "llama2.c": (
+        "{s} | loss {y} | lr 5.000000e-04 | 312.10ms | mfu 21.10%",
+        "step {s}: train loss 4.1, val loss 4.2",
+        "",
+        True,
+    ),
+    "NeMo": (
+        "Training epoch 0, iteration {s}/599 | lr: 1.4e-05 | global_batch_size: "
+        "32 | global_step: {s} | reduced_train_loss: {y} | train_step_timing in "
+        "s: 1.2 | consumed_samples: {s}00",
+        "",
+        "Validation: iteration 1/2\nEpoch 0, global step {s}: 'val_loss' reached "
+        "1.5 (best 1.5), saving model to 'a/b--val_loss=1.50-epoch=0.ckpt' as top "
+        "1",
+        True,
+    ),
+    "guided-diffusion": (
+        "----------------------\n| grad_norm | 1.2 |\n| loss      | {y} |\n| loss_q0 "
+        "  | 0.9 |\n| mse       | 0.5 |\n| samples   | 1.2e+03 |\n| step      | {s} "
+        "|\n----------------------",
+        "",
+        "",
+        True,
+    ),
+    "Darknet with its layers": (
+        "v3 (iou loss, Normalizer: (iou: 0.07, obj: 1.00, cls: 1.00) Region 139 "
+        "Avg (IOU: 0.4), count: 3, class_loss = 90.1, iou_loss = 2.1, total_loss "
+        "= 92.2 \nv3 (iou loss, Normalizer: (iou: 0.07, obj: 1.00, cls: 1.00) "
+        "Region 139 Avg (IOU: 0.4), count: 3, class_loss = 90.1, iou_loss = 2.1, "
+        "total_loss = 92.2 \nv3 (iou loss, Normalizer: (iou: 0.07, obj: 1.00, cls: "
+        "1.00) Region 139 Avg (IOU: 0.4), count: 3, class_loss = 90.1, iou_loss = "
+        "2.1, total_loss = 92.2 \n {s}: 3.1, {y} avg loss, 0.001000 rate, 3.9 "
+        "seconds, {s}64 images, 9.1 hours left\nLoaded: 0.00003 seconds",
+        "",
+        "",
+        True,
+    ),
+    "XGBoost cv": ("[{s}]\ttrain-mlogloss:{y}+0.00121\ttest-mlogloss:0.9+0.01", "", "", True),
+    "MXNet": (
+        "INFO:root:Epoch[{e}] Batch [{b}0]\tSpeed: 900.1 samples/sec\taccuracy=0.5\t"
+        "cross-entropy={y}",
+        "",
+        "INFO:root:Epoch[{e}] Train-cross-entropy=1.2\nINFO:root:Epoch[{e}] "
+        "Validation-cross-entropy=1.3",
+        False,
+    ),
+    "Coqui": (
+        "\x1b[1m   --> TIME: 2024-05-01 10:{i:02}:11 -- STEP: {b}/15 -- GLOBAL_STEP: "
+        "{s}\x1b[0m\n     | > loss: {y}  (3.1)\n     | > log_mle: 0.7  (0.7)\n     | > "
+        "loss_dur: 2.1  (2.2)\n     | > step_time: 0.5  (0.6)\n",
+        " > EPOCH: {e}/1000",
+        "  --> EVAL PERFORMANCE\n     | > avg_loader_time: 0.001 (+0)\n     | > avg_loss: 3.1 (+0)",
+        True,
+    ),
+    "in Chinese": ("Epoch {s} 训练损失: {y} 验证损失: 0.9", "", "", True),
 }
 
 
@@ -307,6 +457,13 @@ def test_loss_terms_with_no_total_are_added_up():
         )
         assert "added up" in log.notes[-1]
         assert read(text, log.column).losses.tolist() == log.losses.tolist()
+
+
+def test_a_header_with_no_known_counter_names_the_columns():
+    header = "E    #       LOSS TOK2VEC  LOSS NER  ENTS_F  SCORE \n---  ------  ------------\n"
+    log = read(header + printed("{e:3}  {s:6}  {y:12}    100.00   61.20    0.61", "", ""))
+    assert log.losses.tolist() == pytest.approx(np.add(LOSSES, 100))
+    assert log.steps.tolist() == STEPS
 
 
 def test_a_total_with_a_name_of_its_own_is_not_added_to_its_terms():

@@ -117,6 +117,8 @@ def test_a_cut_last_line_is_dropped_or_holds_its_loss(name):
         ("step, loss\n1, 0.5\n2, NA\n# paused\n,\n3, −0.25\n", [0.5, -0.25]),
         ('step,note,loss\n1,"a, b\nc",0.5\n2,,0.25\n', [0.5, 0.25]),
         ('step,loss\n1,"tensor(0.5, grad_fn=<Mean>)"\n2,tensor(0.25)\n', [0.5, 0.25]),
+        ("step,loss,lr\n1,tensor([0.5], grad_fn=<Mean>),1\n2,np.float32(2),1\n", [0.5, 2]),
+        ("loss: tf.Tensor(0.5, shape=(), dtype=float32)\nloss: Array(2.0)\n", [0.5, 2]),
         ("step,loss\n,(nats)\n1,0.5\n2,0.25\n", [0.5, 0.25]),
         ("step,loss\n3,0.1\n2,0.2\n1,0.3\n", [0.3, 0.2, 0.1]),
         (",0\n0,0.5\n1,0.25\n", [0.5, 0.25]),

@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 import operator
+from collections.abc import Callable
+from itertools import groupby
 
 from fastslope.logs._columns import names as meaning
 from fastslope.logs._columns.labels import separated
@@ -48,46 +50,65 @@ def _named(owners: Owners, column: str) -> list[str]:
 def _losses(owners: Owners, notes: list[str]) -> list[str]:
     """The most plainly named loss that is a series, or else the terms that add up to one."""
     count = functools.cache(lambda name: owners[name].count(name))
-    ranks = {name: rank for name in owners if (rank := loss_rank(name)) is not None}
-    tiers: dict[int, list[str]] = {}
-    for name in sorted(ranks, key=ranks.__getitem__):
-        is_total = ranks[name] % meaning.HELD_OUT == meaning.TOTAL
-        tiers.setdefault(ranks[name] - is_total, []).append(name)
-    for tier, found in tiers.items():
-        if len(found) > MOST_EXAMINED:
-            raise _ambiguous(found)
-        most = max(map(count, found))
-        others = list(ranks)[:MOST_EXAMINED]
-        if not most or (most <= _STRAY and any(count(name) >= _SERIES for name in others)):
+    losses = sorted(filter(meaning.is_loss, owners), key=_rank)
+    # A total competes with a plain loss, as either may be the one of each step.
+    for tier, group in groupby(losses, lambda name: _rank(name) - (_kind(name) == meaning.TOTAL)):
+        if len(rivals := list(group)) > MOST_EXAMINED:
+            raise _ambiguous(rivals)
+        most = max(map(count, rivals))
+        has_series = most >= _SERIES or max(map(count, losses[:MOST_EXAMINED])) >= _SERIES
+        if most <= _STRAY * has_series:
             continue
-        found = [name for name in found if count(name) > _STRAY * (most >= _SERIES)]
-        rivals = found
-        if tier % meaning.HELD_OUT == meaning.PLAIN and not any(" - " in name for name in found):
-            # Frequency first: the loss of each step goes before a summary of an epoch.
-            found = [name for name in found if 5 * count(name) > most]
-            found = [name for name in found if ranks[name] == ranks[found[0]]]
-            most = max(map(count, found))
-            found = [name for name in found if 3 * count(name) > 2 * most]
-            found = [name for name in found if _has_steps(owners[name])] or found
-        found = [name for name in found if "epoch" not in words(name)] or found
-        if all(owners[name].cells(name).equals(owners[found[0]].cells(found[0])) for name in found):
-            found = found[:1]  # as when two handlers print each line
+        rivals = [name for name in rivals if count(name) > _STRAY * (most >= _SERIES)]
+        found = _likeliest(owners, rivals, count)
         if len(found) > 1:
-            if not meaning.add_up(found) or len(set(map(count, found))) > 1:
-                raise _ambiguous(found)
-            means = {name: owners[name].numbers(name).mean() for name in found}
-            half = sum(means.values()) / 2
-            totals = [name for name in found if abs(means[name] - half) < 1e-3 * abs(half)]
-            if len(totals) == 1 < len(found) - 1:
-                return totals
-            notes.append(f"The log has no total, so its {len(found)} loss terms are added up.")
+            found = _terms(owners, found, notes)
         elif twins := [name for name in rivals if name != found[0] and "(from line" in name]:
             notes.append(f"Left out the losses on other kinds of line: {listing(twins)}.")
         if tier >= meaning.HELD_OUT:
             notes.append("The log has no training loss, so its held-out loss is used.")
         return found
     # Reading a loss that holds no number gives an error which names the cell.
-    return [name for name in ranks if owners[name].cells(name).count()][:1]
+    return [name for name in losses if owners[name].cells(name).count()][:1]
+
+
+def _likeliest(owners: Owners, found: list[str], count: Callable[[str], int]) -> list[str]:
+    """Of losses that are named as plainly, the one of each step goes before a summary."""
+    if _kind(found[0]) != meaning.TERM and not any(" - " in name for name in found):
+        with_steps = [name for name in found if _has_steps(owners[name])]
+        # Losses of single layers come more often than steps do, and under names of their own.
+        if with_steps and count(with_steps[0]) >= _SERIES and _kind(found[0]) == meaning.TOTAL:
+            found = with_steps
+        most = max(map(count, found))
+        found = [name for name in found if 5 * count(name) > most]
+        found = [name for name in found if _rank(name) == _rank(found[0])]
+        most = max(map(count, found))
+        found = [name for name in found if 3 * count(name) > 2 * most]
+        found = [name for name in found if name in with_steps] or found
+    found = [name for name in found if "epoch" not in words(name)] or found
+    first = owners[found[0]].cells(found[0])  # two handlers may print each line
+    return found[:1] if all(owners[name].cells(name).equals(first) for name in found) else found
+
+
+def _terms(owners: Owners, found: list[str], notes: list[str]) -> list[str]:
+    """Losses that add up to the objective, or the one among them that is the sum of the others."""
+    if not meaning.add_up(found) or len({owners[name].count(name) for name in found}) > 1:
+        raise _ambiguous(found)
+    means = {name: owners[name].numbers(name).mean() for name in found}
+    half = sum(means.values()) / 2
+    totals = [name for name in found if abs(means[name] - half) < 1e-3 * abs(half)]
+    if len(totals) == 1 < len(found) - 1:
+        return totals
+    notes.append(f"The log has no total, so its {len(found)} loss terms are added up.")
+    return found
+
+
+def _rank(name: str) -> int:
+    return loss_rank(name) or 0
+
+
+def _kind(name: str) -> int:
+    return _rank(name) % meaning.HELD_OUT
 
 
 def _only_series(owners: Owners) -> str:

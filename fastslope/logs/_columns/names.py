@@ -22,6 +22,7 @@ _ERRORS = {"mse", "rmse", "mae", "l1", "l2"}  # losses only where nothing else q
 _ABOUT_A_LOSS = {"scale", "scaler", "scaling", "min", "max", "best", "std", "weight", "weights"}
 _ABOUT_A_LOSS |= {"coef", "time", "lambda"}
 _TERMS = {"box", "bbox", "cls", "obj", "dfl", "mask", "seg", "dice", "kl", "recon", "reg", "aux"}
+_TERMS |= {"iou", "kld", "rec", "ctc", "tok"}
 _OPPONENTS = {"g", "d", "gen", "generator", "dis", "disc", "discriminator", "real", "fake", "adv"}
 _OPPONENTS |= {"actor", "critic", "policy", "value", "q", "qf"}
 
@@ -44,14 +45,17 @@ _LABELS = {
 _WORD = re.compile(r"\b[Ll][12]\b|[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+|[^\W\d_]+")
 _IGNORED = re.compile(r" \((from line )?\d+\)$|'s\b")
 _JOINED = re.compile(r"(?i)(train|val|valid|test|eval|total|avg)(?=loss)")
-_CROSS_ENTROPY = re.compile(r"(?i)cross[-_ ]?entropy")
+_SPELLINGS = re.compile(
+    r"(?i)(?P<xent>cross[-_ ]?entropy)|(?P<loss>[损損]失)|(?P<train>训练)|(?P<val>验证|测试)"
+)
 
 
 @functools.lru_cache(4096)
 def words(name: str) -> tuple[str, ...]:
     """The words of a name, less the run's name that W&B puts before " - "."""
     metric = _JOINED.sub(r"\1 ", _IGNORED.sub("", name).rsplit(" - ", 1)[-1])
-    return tuple(word.lower() for word in _WORD.findall(_CROSS_ENTROPY.sub(" xent", metric)))
+    metric = _SPELLINGS.sub(lambda match: f" {match.lastgroup} ", metric)
+    return tuple(word.lower() for word in _WORD.findall(metric))
 
 
 def is_held_out(name: str) -> bool:
@@ -78,6 +82,10 @@ def loss_rank(name: str) -> int | None:
     return behind + (PLAIN if not rest else TOTAL if is_total else TERM)
 
 
+def is_loss(name: str) -> bool:
+    return loss_rank(name) is not None
+
+
 def add_up(names: list[str]) -> bool:
     """Whether losses are the terms of one objective, and not those of rivals or of several runs."""
     parts = [{word for word in words(name) if not word.isdigit()} for name in names]
@@ -93,7 +101,7 @@ def is_gradient_norm(name: str) -> bool:
 
 def is_anonymous(name: str) -> bool:
     """Whether a name says nothing of what was measured."""
-    return re.fullmatch(r"values?|y|0|column \d+", name.lower()) is not None
+    return re.fullmatch(r"values?|y|0|#|column \d+", name.lower()) is not None
 
 
 def label_kind(name: str) -> str | None:
@@ -103,7 +111,7 @@ def label_kind(name: str) -> str | None:
 
 def is_known(name: str) -> bool:
     """Whether a name means a loss or a counter."""
-    return is_counter(name) or loss_rank(name) is not None
+    return is_counter(name) or is_loss(name)
 
 
 def is_context(name: str) -> bool:

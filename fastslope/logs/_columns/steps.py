@@ -139,7 +139,7 @@ def _untangle(entries: _Entries, is_console: bool, notes: list[str]) -> None:
         turn = pl.DataFrame(counters).select(pl.int_range(pl.len()).over(*counters)).to_series()
         writers, is_first = turn.max() + 1, (turn == 0).to_numpy()
         is_even = len(turn) > 0.9 * writers * is_first.sum()
-        if is_even and np.sum(_signs(is_first) > 0) > 2:
+        if is_even and np.sum(_signs(is_first[np.r_[True, moves != 0]]) > 0) > 2:
             notes.append(f"Each step is there {writers} times, as from ranks; the first is read.")
             entries.keep(is_first)
             return

@@ -1,6 +1,5 @@
 """What every reader returns, and how its cells become numbers."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
@@ -17,27 +16,22 @@ ABSENT = ("", "na", "n/a", "#n/a", "<na>", "none", "null", "-", "--")
 # Of more columns than this, not all are read just to choose among them.
 MOST_EXAMINED = 100
 
-is_number = re.compile(NUMBER).fullmatch
-
 _GROUPED_BY_COMMAS = r"^[-+]?[1-9]\d{0,2}(,\d{3})+$"
 _GROUPED_INTEGER = r"^(0|[1-9]\d{0,2})([., \u00a0\u202f']\d{3})*$"
-
-
-def entry_place(row: int) -> str:
-    return f"entry {row + 1:,}"
 
 
 @dataclass(frozen=True)
 class Columns:
     """Named columns of equal length, each made when asked for. A null is an absent entry.
 
-    `notes` hold if a series of this table is read. One that `is_aside` is read only by name.
+    `line_of` gives a row's line. `notes` hold if a series of this table is read. One that
+    `is_aside` is read only by name.
     """
 
     format: str
     names: list[str]
     cells: Callable[[str], pl.Series]
-    place: Callable[[int], str] = entry_place
+    line_of: Callable[[int], int] | None = None
     notes: tuple[str, ...] = ()
     comma_is_decimal: bool = False
     is_aside: bool = False
@@ -104,11 +98,8 @@ class Columns:
         if bad.any():
             row = bad.arg_true()[0]
             cell = quoted(self.cells(name)[row])
-            raise LogError(f"{self.place(row)}: {cell} in {quoted(name)} {problem}")
-
-
-def line_place(first: int) -> Callable[[int], str]:
-    return lambda row: f"line {first + row:,}"
+            place = f"line {self.line_of(row):,}" if self.line_of else f"entry {row + 1:,}"
+            raise LogError(f"{place}: {cell} in {quoted(name)} {problem}")
 
 
 def unique_names(names: list[str]) -> list[str]:
@@ -124,9 +115,6 @@ def unique_names(names: list[str]) -> list[str]:
 
 def _tidied(cells: pl.Series) -> pl.Series:
     text = cells.str.strip_chars().str.replace_all("−", "-", literal=True)
-    wrapped = r"^(?:tensor\(|np\.float\d+\(|tf\.Tensor\()([^,)]*)[,)].*$"
-    if text.str.ends_with(")").any():
-        text = text.str.replace(wrapped, "$1")
     return text.set(text.str.to_lowercase().is_in(ABSENT).fill_null(False), None)
 
 

@@ -4,7 +4,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from fastslope.logs._columns.names import loss_rank
+from fastslope.logs._columns.names import is_loss
 from fastslope.logs._columns.table import Columns
 from fastslope.logs._formats import array, console, delimited, events, json
 from fastslope.logs._formats.fields import fields
@@ -28,11 +28,12 @@ def read_tables(file: BinaryIO, size: int, growing: bool, notes: list[str]) -> l
     if not lines:
         raise NoSeries("the log is empty")
     if document := json.find_document(text, lines):
-        return json.read_document(document, notes)
+        return json.read_document(document)
 
     records = [line for line in lines if json.is_record(line)]
+    others = [line for line in lines if not json.starts_record(line)]
     # Printed settings look like anything, so the format is that of the lines which hold a loss.
-    printed = sum(_holds_loss(line) for line in lines if not json.starts_record(line))
+    printed = sum(any(is_loss(it.name) for it in fields(line)) for line in others)
     with_loss = sum("loss" in record.lower() for record in records)
     is_json = with_loss > printed / 2 or (printed <= _FEW and 2 * len(records) >= len(lines))
     if text.last.strip():
@@ -46,7 +47,3 @@ def read_tables(file: BinaryIO, size: int, growing: bool, notes: list[str]) -> l
     if layout and printed <= max(layout.losses, _FEW):
         return [delimited.read(text, layout)]
     return console.read(text)
-
-
-def _holds_loss(line: str) -> bool:
-    return any(loss_rank(field.name) is not None for field in fields(line))

@@ -4,14 +4,15 @@ import functools
 import re
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import filterfalse
 from typing import Any
 
 import numpy as np
 import polars as pl
 
 from fastslope.logs._columns import names as meaning
-from fastslope.logs._columns.names import is_anonymous, is_context, loss_rank
+from fastslope.logs._columns.names import is_anonymous, is_context, is_loss
 from fastslope.logs._columns.table import NUMBER, Columns
 from fastslope.logs._formats.fields import NamedValue, fields, headers, row
 from fastslope.logs._formats.shapes import Shapes
@@ -42,7 +43,7 @@ def read(text: Text) -> list[Columns]:
     """The tables, longest first. A name that an earlier one has is told apart by its line."""
     console = _Console(Shapes(text))
     kinds = sorted(console.kinds(), key=lambda kind: (-len(kind.lines), -len(kind.counters)))
-    with_loss = [kind for kind in kinds[_MOST_KINDS:] if _has_loss(kind.names)]
+    with_loss = [kind for kind in kinds[_MOST_KINDS:] if any(map(is_loss, kind.names))]
     kinds = kinds[:_MOST_KINDS] + with_loss[:_MOST_KINDS]
     tables = []
     taken: set[str] = set()
@@ -50,7 +51,10 @@ def read(text: Text) -> list[Columns]:
         mark = f" (from line {kind.lines[0] + 1})"
         names = {n + mark * (n in taken and not is_context(n)): n for n in kind.names}
         is_bare = kind.is_rows and is_anonymous(kind.names[0])
-        if not is_bare or (kind.names[0] not in taken and console.prevails(kind)):
+        # A few bare numbers among much prose, as in printed settings, are no series.
+        if not is_bare or (
+            kind.names[0] not in taken and 4 * len(kind.lines) >= console.lines_from(kind)
+        ):
             tables.append(console.table(kind, names, kinds))
         taken.update(names)
     return tables
@@ -92,8 +96,7 @@ class _Console:
         families: dict[_Kind, list[_Kind]] = {}
         leaders: dict[tuple[str, ...], _Kind] = {}
         for kind in sorted(found, key=lambda kind: -len(kind.lines)):
-            series = [name for name in kind.names if loss_rank(name) is not None]
-            series = series or [name for name in kind.names if not is_context(name)]
+            series = list(filter(is_loss, kind.names)) or filterfalse(is_context, kind.names)
             keys = [(name, *kind.counters) for name in series if not is_anonymous(name)]
             leader = next((leaders[key] for key in keys if key in leaders), kind)
             leader = leader if leader is not kind and self._carries_on(leader, kind) else kind
@@ -109,9 +112,8 @@ class _Console:
             for leader, family in families.items()
         ]
 
-    def prevails(self, rows: _Kind) -> bool:
-        """A few bare numbers among much prose, as in printed settings, are no series."""
-        return 4 * len(rows.lines) >= np.sum(self._lines_where(str.strip)[rows.lines[0] :])
+    def lines_from(self, kind: _Kind) -> int:
+        return int(np.sum(self._lines_where(str.strip)[kind.lines[0] :]))
 
     def table(self, kind: _Kind, names: dict[str, str], kinds: list[_Kind]) -> Columns:
         borrowed = _lenders(kind, kinds, is_first=list(names) == kind.names)
@@ -123,15 +125,13 @@ class _Console:
                 self._refuse_broken_rows(kind)
             return self._cells(kind.lines, names[name])
 
-        def place(row: int) -> str:
-            return f"line {kind.lines[row] + 1:,}"
-
+        table = Columns("text", [*names, *borrowed], cells, lambda row: kind.lines[row] + 1)
         if not kind.is_rows:
-            return Columns("text", [*names, *borrowed], cells, place)
-        skipped = np.sum(self._lines_where(str.strip)[kind.lines[0] :]) - len(kind.lines)
+            return table
+        skipped = self.lines_from(kind) - len(kind.lines)
         notes = (f"Skipped {skipped:,} lines of text between the rows.",) * bool(skipped)
         format = "one number a line" if len(kind.names) == 1 else "columns"
-        return Columns(format, [*names, *borrowed], cells, place, notes)
+        return replace(table, format=format, notes=notes)
 
     def _lines_where(self, test: Callable[[str], Any]) -> np.ndarray:
         return np.array([bool(test(shape)) for shape in self._texts], bool)[self._of_line]
@@ -191,13 +191,9 @@ def _parsed(shapes: list[str]) -> list[list[NamedValue]]:
         if not has_rows and (word := _ONE_WORD.fullmatch(shape)):
             known[1] = [word[1]]
         for names in headers(shape):
-            if len(names) > 1 and (len(names) not in known or _has_loss(names)):
+            if len(names) > 1 and (len(names) not in known or any(map(is_loss, names))):
                 known[len(names)] = names
     return parsed
-
-
-def _has_loss(names: list[str]) -> bool:
-    return any(loss_rank(name) is not None for name in names)
 
 
 def _lenders(kind: _Kind, kinds: list[_Kind], is_first: bool) -> dict[str, _Kind]:

@@ -7,32 +7,19 @@ from typing import NamedTuple
 
 import polars as pl
 
-from fastslope.logs._columns.names import (
-    TOTAL,
-    is_anonymous,
-    is_context,
-    is_counter,
-    is_known,
-    loss_rank,
-)
-from fastslope.logs._columns.table import (
-    MOST_EXAMINED,
-    NONFINITE,
-    NUMBER,
-    Columns,
-    is_number,
-    line_place,
-    unique_names,
-)
+from fastslope.logs._columns import names as meaning
+from fastslope.logs._columns.names import TOTAL, is_context, is_known, loss_rank
+from fastslope.logs._columns.table import MOST_EXAMINED, NONFINITE, NUMBER, Columns, unique_names
 from fastslope.logs._formats.text import Text
 from fastslope.logs._log import LogError, quoted
 
 _FORMATS = {"\t": "TSV", ";": "CSV", ",": "CSV"}
+_NUMBER = re.compile(rf'"*{NUMBER}"*')
 _FIELD = re.compile(rf"[:=]\s*{NUMBER}")
 _PIECE = 1 << 23  # characters that are worth Polars' threads
 
 
-class Dialect(NamedTuple):
+class Layout(NamedTuple):
     """`start` is the index of the first line of data. The counts are of the sampled lines."""
 
     losses: int
@@ -42,11 +29,11 @@ class Dialect(NamedTuple):
     names: list[str]
 
 
-def find_layout(text: Text) -> Dialect | None:
+def find_layout(text: Text) -> Layout | None:
     return max(filter(None, (_layout(text, separator) for separator in _FORMATS)), default=None)
 
 
-def read(text: Text, layout: Dialect) -> Columns:
+def read(text: Text, layout: Layout) -> Columns:
     """Columns that are likely to be asked for together are read in one pass over the file."""
     names, columns = layout.names, {}
 
@@ -61,11 +48,11 @@ def read(text: Text, layout: Dialect) -> Columns:
             columns.update(pl.concat(pieces, how="vertical_relaxed", rechunk=False).to_dict())
         return columns[name]
 
-    place, decimal_comma = line_place(layout.start + 1), layout.separator == ";"
-    return Columns(_FORMATS[layout.separator], names, cells, place, comma_is_decimal=decimal_comma)
+    format, line_of = _FORMATS[layout.separator], lambda row: layout.start + row + 1
+    return Columns(format, names, cells, line_of, comma_is_decimal=layout.separator == ";")
 
 
-def _frames(text: Text, layout: Dialect, wanted: list[str]) -> Iterator[pl.DataFrame]:
+def _frames(text: Text, layout: Layout, wanted: list[str]) -> Iterator[pl.DataFrame]:
     separator, width, line = layout.separator, len(layout.names), layout.start + 1
     # A made-up header keeps blank first lines, so that rows map to lines. Its spare name is for
     # the cell that a row should not have.
@@ -112,40 +99,43 @@ def _pieces(text: Text, skipped: int) -> Iterator[str]:
 def _compact(name: str, cells: pl.Series) -> pl.Series:
     """Numbers in place of their text, which is larger, where they can be read only one way."""
     values = cells.cast(pl.Float64, strict=False)
-    may_be_grouped = is_counter(name) and cells.str.contains(r"\.\d{3}$").any()
+    may_be_grouped = meaning.is_counter(name) and cells.str.contains(r"\.\d{3}$").any()
     if values.null_count() == cells.null_count() and not may_be_grouped:
         return values
     # Appending to a log often writes its header again.
     return cells.set((cells.str.strip_chars(' "\ufeff') == name).fill_null(False), None)
 
 
-def _layout(text: Text, separator: str) -> Dialect | None:
-    """The first line of names that numbers follow; titles, settings and units may surround it."""
+def _layout(text: Text, separator: str) -> Layout | None:
+    """The first header that mostly data follow, or better the first that has a known name."""
     rows = [_split(line, separator) for line in text.head + text.tail]
-    is_data = [_is_data(row) for row in rows]
-    unfamiliar = None
-    headers: list[list[str]] = []
+    is_data = list(map(_is_data, rows))
+    found = [
+        (start, names)
+        for start, names in _headers(rows[: len(text.head)])
+        if 2 * sum(is_data[start:]) >= sum(map(bool, rows[start:]))
+    ]
+    if not found:
+        return None
+    start, names = max(found, key=lambda header: any(map(is_known, header[1])))
+    columns = [at for at, name in enumerate(names) if meaning.is_loss(name)]
+    losses = sum(any(_numeric(row[at : at + 1]) for at in columns) for row in rows[start:])
+    return Layout(losses, sum(is_data[start:]), separator, start, unique_names(names))
+
+
+def _headers(rows: list[list[str]]) -> Iterator[tuple[int, list[str]]]:
+    """Each row of numbers that follows lines of names, with those lines, the nearest first."""
+    above: list[list[str]] = []
     widths_of_data = set()
-    for index, row in enumerate(rows[: len(text.head)]):
+    for index, row in enumerate(rows):
         if row and (not _numeric(row) or row == ["", "0"]):  # pandas heads a Series with ",0"
             if len(row) not in widths_of_data:
-                headers.append([row[0].lstrip("#").strip(), *row[1:]])
+                above.append([row[0].lstrip("#").strip(), *row[1:]])
         elif row and not row[0].startswith("#"):
-            fitting = [names for names in headers if len(row) > 1 and _is_header(names)]
-            known = [names for names in fitting if any(map(is_known, names))]
-            count = sum(is_data[index:])
-            prevails = 2 * count >= sum(map(bool, rows[index:]))
-            if prevails and (known or (fitting and not unfamiliar)):
-                names = (known or fitting)[-1]
-                places = [at for at, name in enumerate(names) if loss_rank(name) is not None]
-                losses = sum(any(_numeric(r[at : at + 1]) for at in places) for r in rows[index:])
-                unfamiliar = Dialect(losses, count, separator, index, unique_names(names))
-                if known:
-                    break
-            headers.clear()
+            yield from ((index, names) for names in above[::-1] if row[1:] and _is_header(names))
+            above.clear()
             if _numeric(row) == len(row):
                 widths_of_data.add(len(row))
-    return unfamiliar
 
 
 def _split(line: str, separator: str) -> list[str]:
@@ -157,11 +147,13 @@ def _split(line: str, separator: str) -> list[str]:
 
 
 def _numeric(row: list[str]) -> int:
-    return sum(is_number(cell.strip('"')) is not None for cell in row)
+    return sum(_NUMBER.fullmatch(cell) is not None for cell in row)
 
 
 def _is_header(names: list[str]) -> bool:
-    is_named = sum(map(bool, names)) > 1 or is_anonymous(names[-1]) or any(map(is_known, names))
+    is_named = (
+        sum(map(bool, names)) > 1 or meaning.is_anonymous(names[-1]) or any(map(is_known, names))
+    )
     return len(names) > 1 and is_named
 
 

@@ -4,22 +4,20 @@ import re
 from typing import NamedTuple
 
 from fastslope.logs._columns import names as meaning
-from fastslope.logs._columns.names import is_counter, is_held_out, is_known, is_phase, loss_rank
+from fastslope.logs._columns.names import is_counter, is_held_out, is_known, is_loss, is_phase
 from fastslope.logs._columns.table import ABSENT, NUMBER, unique_names
 
 _LONGEST_LINE = 1 << 16
 _VALUE = (
-    r"(?:(?:tensor|Tensor|tf\.Tensor|Array|array|np\.float\d\d)\()?[\['\"]? {0,9}"
-    rf"(?P<value>(?>{NUMBER})(?:(?<![a-zA-Z])\w+?)??)"
+    rf"[\['\"]? {{0,9}}(?P<value>(?>{NUMBER})(?:(?<![a-zA-Z])\w+?)??)"
     r"(?:(?![\w%]|:\d)|(?<=\.\d)(?=[A-Za-z]{3}))"  # another message may run into a number
 )
 _TOKEN = re.compile(
     r"(?<![\w./])(?P<word>[^\W\d](?:\w|[/.@'-](?=\w)){0,99}(?:\([A-Za-z]{1,20}\))?)"
-    rf"(?:(?P<sign>['\")\]]? {{0,20}}[:=：][ \t]{{0,40}}|[ \t]{{1,20}}|(?=\[)){_VALUE})?"
+    rf"(?:(?P<sign>['\")\]]? {{0,40}}[:=：|][ \t]{{0,40}}|[ \t]{{1,20}}|(?=\[)){_VALUE})?"
 )
 _LATE_VALUE = re.compile(rf"(?:/\d+)? ?(?:[:=]|is) {{0,2}}{_VALUE}")  # loss at step 5: 0.3
 _EARLY_VALUE = re.compile(r"(?<= )(-?\d+\.\d+|-?nan) ((?:\w+ )?loss)(?:,|$)")  # 0.3 avg loss,
-_BOXED = re.compile(rf"\s*\|\s*([^\W\d][\w/ ]*?)\s*\|\s*({NUMBER})\s*\|\s*")
 _STATED_PHASE = re.compile(r"\b(?:phase|mode|split|stage)['\"]? ?[:=] ?['\"]?(\w+)")
 _RANK = re.compile(r"(?i)(?:(?<![a-z_])rank[ _:=]{0,2}|\[(?:default|gpu ?))(\d+)(?![\d.])")
 _CLOCK = re.compile(r"(?:\d+[-/.]){1,2}\d+[ T_-]{1,3}\d+:\d[\d:.,]*")
@@ -28,12 +26,11 @@ _BAR_BEFORE = re.compile(r".*(?:it/s|s/it)\](?=.*loss)", re.IGNORECASE)
 _UNNAMED = re.compile(
     r"(?<![\w./:=-])(?P<fraction>\d+) ?/ {0,2}(?P<end>\d+)(?![\d/]|[.:]\d)"
     r"|(?<=[\[,]) {0,2}(?P<bracketed>\d+)(?=\]|, {0,2}\d+\])"
-    r"|^ *(?P<leading>\d+):\s|\b(?P<items>\d+)it \["
+    r"|^ *(?P<leading>\d+)(?::\s| +[|a-z])|\b(?P<items>\d+)(?:it \[|epoch)"
 )
 _NOT_NAMES = {"info", "debug", "warning", "and", "with", "the", "at", "done", "finished"}
 _NOT_THE_COUNTER = {"global", "total", "max", "per", "best", "num", "warmup", "last", "from", "to"}
 
-_TENSOR = re.compile(r"tensor\(([^,)]*)[^)]{0,99}\)")
 _CELL = re.compile(r"[^\s|│;]*[^\s|│;,]")
 _NUMERIC_CELL = re.compile(rf'"?({NUMBER}(?:(?<![a-zA-Z])\w*)?)"?')
 _DECIMAL_COMMA = re.compile(r"[-−]?\d+(,\d+([eE][-+]?\d+)?)?")
@@ -55,8 +52,6 @@ def fields(line: str, phase: str = "") -> list[NamedValue]:
     ['train loss', 'Val loss', 'line counter', 'counter end']
     """
     line = line[:_LONGEST_LINE]
-    if boxed := _BOXED.fullmatch(line):
-        return [NamedValue(boxed[1], *boxed.span(2))]
     if "it" in line and (bar := _BAR_BEFORE.match(line)):  # a print that followed an open bar
         line = _blanked(line, bar)
     found = []
@@ -67,9 +62,7 @@ def fields(line: str, phase: str = "") -> list[NamedValue]:
         line = _blanked(line, clock)
     stated = _STATED_PHASE.search(line)
     found += _named(line, stated[1] if stated else phase)
-    if not any(loss_rank(it.name) is not None for it in found) and (
-        early := _EARLY_VALUE.search(line)
-    ):
+    if not any(is_loss(it.name) for it in found) and (early := _EARLY_VALUE.search(line)):
         found.append(NamedValue(early[2], *early.span(1)))
     found += _unnamed(line, found, is_bar)
     names = unique_names([field.name for field in found])
@@ -94,20 +87,22 @@ def _named(line: str, phase: str) -> list[NamedValue]:
         if is_held_out(phase) and not is_held_out(name) and not is_counter(name):
             name = f"{phase} {name}"
         if not value:
-            promised = name if loss_rank(word) is not None else promised
+            promised = name if is_loss(word) else promised
             is_name = word.lower() not in _NOT_NAMES and "." not in word
             is_name &= line[token.start() - 1] != "="
             before, lead = [*before[-1:], word] if is_name else [], word
             continue
         is_whole = value.isdigit()
-        if (token["sign"].strip() or not is_whole or is_known(word)) and not (
-            is_whole and is_phase(word)  # the epoch, in "Train: 3 [50/73]"
-        ):
+        # A count after a mere label is not its value, as in "Train: 3 [50/73]" or "INFO: 3/10".
+        is_label = (is_whole and is_phase(word)) or (
+            "." not in value and word.lower() in _NOT_NAMES
+        )
+        if (token["sign"].strip() or not is_whole or is_known(word)) and not is_label:
             found.append(NamedValue(name, *token.span("value"), lead))
             late = is_counter(word) and _LATE_VALUE.match(line, end)
             if late and (promised or not line[late.end() :].strip()):
                 found.append(NamedValue(promised or "value", *late.span("value")))
-            if before and is_phase(before[-1]) and loss_rank(word) is not None:
+            if before and is_phase(before[-1]) and is_loss(word):
                 phase = ""  # "val loss: 1, lr: 2" qualifies one field, not the line
         elif is_phase(word) and line[end : end + 1] == " ":
             found.append(NamedValue(meaning.OUTER_COUNTER, *token.span("value")))
@@ -142,19 +137,18 @@ def _unnamed(line: str, named: list[NamedValue], is_bar: bool) -> list[NamedValu
 def headers(line: str) -> list[list[str]]:
     """The ways in which a line of words may name the columns of the lines under it."""
     line = line.strip("#|│ \t")
-    splits = (re.split(gap, line) for gap in (r"[\s|│]+", r"\s*[|│\t]\s*|\s{2,}"))
+    single, spaced = re.split(r"[\s|│]+", line), re.split(r"\s*[|│\t]\s*|\s{2,}", line)
     return [
         unique_names(names)
-        for names in splits
+        for names in (single, spaced)
         if is_counter(names[0])
         or all(map(is_known, names))
-        or (any(map(is_counter, names)) and any(loss_rank(name) is not None for name in names))
+        or (any(map(is_loss, names)) and (names is spaced or any(map(is_counter, names))))
     ]
 
 
 def row(line: str, known_headers: dict[int, list[str]]) -> list[NamedValue]:
     """The cells of a row of numbers, named by the header of its width or else by their places."""
-    line = _TENSOR.sub(lambda match: f"{' ' * 7}{match[1]}".ljust(len(match[0])), line)
     bar = re.search(r": +\d+%", line)
     cells = list(_CELL.finditer(line, 0, bar.start() if bar else _LONGEST_LINE))
     if len(cells) == 1 and not _DECIMAL_COMMA.fullmatch(cells[0][0].strip('"')):

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,7 @@ import jiter
 import polars as pl
 
 from fastslope.logs._columns.names import is_context, is_known
-from fastslope.logs._columns.table import MOST_EXAMINED, Columns, line_place, unique_names
+from fastslope.logs._columns.table import MOST_EXAMINED, Columns, unique_names
 from fastslope.logs._formats.text import Text
 from fastslope.logs._log import LogError
 
@@ -81,7 +81,7 @@ def read_lines(text: Text, notes: list[str]) -> Columns:
             line_number += len(records)
             yield records
 
-    table = replace(_records(parsed), format="JSON Lines", place=line_place(1))
+    table = replace(_records(parsed), format="JSON Lines", line_of=lambda row: row + 1)
     if skipped:
         notes.append(f"Skipped {len(skipped):,} lines that are not JSON, from line {min(skipped)}.")
     return table
@@ -108,14 +108,13 @@ def _record(line: str, number: int, skipped: set[int]) -> Record:
     return {}
 
 
-def read_document(text: str, notes: list[str]) -> list[Columns]:
+def read_document(text: str) -> list[Columns]:
     with contextlib.suppress(ValueError):
         return [_trainer_history(text)]
     try:
-        document = parse(text)
+        return list(_tables(parse(text), ""))
     except ValueError as error:
         raise LogError(f"invalid or unfinished JSON: {error}") from error
-    return list(_tables(document, "", notes))
 
 
 def _trainer_history(text: str) -> Columns:
@@ -141,16 +140,15 @@ def _trainer_history(text: str) -> Columns:
     return _records(parsed)
 
 
-def _tables(node: Any, path: str, notes: list[str]) -> Iterator[Columns]:
+def _tables(node: Any, path: str) -> Iterator[Columns]:
     if isinstance(node, list):
         kinds = set(map(type, node))
         if kinds == {dict}:
             prefix = "" if path in ("", "log_history") else f"{path}/"
             yield _records(lambda: [node], prefix)
         elif kinds == {list} and len(set(map(len, node))) == 1:
-            names = unique_names([""] * len(node[0]))
-            records = [dict(zip(names, row, strict=True)) for row in node]
-            yield _records(lambda: [records], path and f"{path}/")
+            names = [f"{path}/" * bool(path) + name for name in unique_names([""] * len(node[0]))]
+            yield _columns(dict(zip(names, zip(*node, strict=True), strict=True)))
         elif kinds and not kinds & {dict, list}:
             yield _columns({path or "value": node})
     elif isinstance(node, dict):
@@ -158,9 +156,8 @@ def _tables(node: Any, path: str, notes: list[str]) -> Iterator[Columns]:
             # Megatron's golden values list every step, with "nan" where none was recorded.
             kept = {step: value for step, value in values.items() if value != "nan"}
             note = 'Steps whose entry is the text "nan" count as not recorded.'
-            if len(kept) < len(values) and note not in notes:
-                notes.append(note)
-            yield _columns({"step": list(kept), path: list(kept.values())})
+            table = _columns({"step": list(kept), path: list(kept.values())})
+            yield replace(table, notes=(note,) * (len(kept) < len(values)))
             return
         by_length: dict[int, dict[str, list[Any]]] = {}
         for key, child in node.items():
@@ -168,11 +165,11 @@ def _tables(node: Any, path: str, notes: list[str]) -> Iterator[Columns]:
             if isinstance(child, list) and child and not isinstance(child[0], dict | list):
                 by_length.setdefault(len(child), {})[name] = child
             else:
-                yield from _tables(child, name, notes)
+                yield from _tables(child, name)
         yield from (_columns(columns) for columns in by_length.values())
 
 
-def _columns(columns: dict[str, list[Any]]) -> Columns:
+def _columns(columns: Mapping[str, Sequence[Any]]) -> Columns:
     return Columns("JSON", list(columns), lambda name: _series(columns[name]))
 
 
@@ -225,7 +222,7 @@ def _flattened(record: Record, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield prefix + key, value
 
 
-def _series(values: list[Any]) -> pl.Series:
+def _series(values: Sequence[Any]) -> pl.Series:
     kinds = set(map(type, values)) - {type(None)}
     if kinds <= {float, int}:
         return pl.Series(values, dtype=pl.Float64, strict=False)

@@ -7,6 +7,9 @@ from fastslope.logs._formats.text import Text
 
 _LONGEST = 1 << 16
 _TOKEN = re.compile(r"[\w.+-]+")
+_ENDING = re.compile(
+    r"(?<![\w.+-])[-+]?(?P<point>\d*\.)?(?P<digits>\d+)(?P<exponent>[eE][-+]?\d+|)\s*$"
+)
 
 
 def is_cut_short(text: Text) -> bool:
@@ -20,36 +23,19 @@ def is_cut_short(text: Text) -> bool:
     alike = [line for line, other in zip(recent, shapes, strict=True) if other == shape]
     if not alike:
         return any(other.startswith(shape) for other in shapes)
-    if re.search(rf"\b{NONFINITE}$", last):
+    endings = [ending for line in alike[-50:] if (ending := _ENDING.search(line[-40:]))]
+    if re.search(rf"\b{NONFINITE}$", last) or 2 * len(endings) <= len(alike[-50:]):
         return False
-    endings = [ending for line in alike[-50:] if (ending := _ending(line))]
-    return 2 * len(endings) > len(alike[-50:]) and _is_shorter(_ending(last), endings)
+    ours = _ENDING.search(last[-40:])
+    if not ours or len(ours["exponent"]) < min(len(it["exponent"]) for it in endings):
+        return True
+    widths = [len(it["digits"]) for it in endings if bool(it["point"]) == bool(ours["point"])]
+    if len(widths) < len(endings) or ours["exponent"]:
+        return not widths and not ours["point"]
+    # Shortest round-trip printing varies the width by chance; a fixed format does not.
+    is_fixed = not ours["point"] or (len(widths) >= 5 and min(widths) == max(widths))
+    return len(ours["digits"]) < (min(widths) if is_fixed else int(0.8 * min(widths)))
 
 
 def _shape(line: str) -> str:
     return " ".join(_TOKEN.sub("w", line).split())
-
-
-def _ending(line: str) -> tuple[int, int] | None:
-    """The digits after the point, and the exponent's length, of the number that ends a line."""
-    token = re.search(r"[\w.+-]*$", line.rstrip()[-40:])
-    number = token and re.fullmatch(r"[-+]?(\d*\.)?(\d+)([eE][-+]?\d+)?", token[0])
-    if not number:
-        return None
-    return (len(number[2]) if number[1] else -len(number[2])), len(number[3] or "")
-
-
-def _is_shorter(ours: tuple[int, int] | None, others: list[tuple[int, int]]) -> bool:
-    if ours is None:
-        return True
-    digits, exponent = ours
-    if exponent < min(length for _, length in others):
-        return True
-    widths = [width for width, _ in others]
-    if max(widths) < 0:  # whole numbers, whose widths are negative
-        return 0 > digits > max(widths)
-    if exponent or min(widths) < 0:
-        return False
-    # Shortest round-trip printing varies the width by chance; a fixed format does not.
-    fixed = len(widths) >= 5 and min(widths) == max(widths)
-    return digits < (min(widths) if fixed else max(1, int(0.8 * min(widths))))

@@ -11,6 +11,10 @@ from fastslope.logs._log import LogError
 _SAMPLE = 400  # lines
 _BATCH = 1 << 18  # bytes that stay in the processor's cache
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_WRAPPED = re.compile(
+    r"(?:(?:tf\.)?[Tt]ensor|[Aa]rray|np\.float\d\d)\((\[)?([-+.\w]+)(?(1)\])"
+    r"(?:,(?:[^()\n]|\([^()\n]{0,9}\)){0,99})?\)"
+)
 
 
 class Text:
@@ -34,14 +38,14 @@ class Text:
         for piece in self._decoded(0, self._size):
             lines, found, rest = piece.rpartition("\n")
             if found:
-                yield _as_shown("".join([*pending, lines]))
+                yield _plain("".join([*pending, lines]))
                 pending = []
             pending.append(rest)
         if self.keeps_last and any(pending):
-            yield _as_shown("".join(pending))
+            yield _plain("".join(pending))
 
     def _sample(self, start: int, size: int) -> list[str]:
-        return _as_shown("".join(self._decoded(start, min(start + size, self._size)))).split("\n")
+        return _plain("".join(self._decoded(start, min(start + size, self._size)))).split("\n")
 
     def _decoded(self, start: int, end: int) -> Iterator[str]:
         decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder("utf-8-sig")(), True)
@@ -59,6 +63,10 @@ class Text:
         yield "\n" * (decoder.getstate()[1] & 1)  # a carriage return that was held back
 
 
-def _as_shown(text: str) -> str:
-    """Without colours, and without the NUL bytes that a crash or a second writer leaves."""
-    return (_TERMINAL_CODES.sub("", text) if "\x1b" in text else text).replace("\0", "")
+def _plain(text: str) -> str:
+    """Without colours, the NUL bytes that a crash leaves, and the tensor(...) around a number."""
+    if "\x1b" in text:
+        text = _TERMINAL_CODES.sub("", text)
+    if "(" in text and any(sign in text for sign in ("ensor(", "rray(", "np.float")):
+        text = _WRAPPED.sub(r"\2", text)
+    return text.replace("\0", "")
