@@ -11,7 +11,7 @@ import numpy as np
 from fastslope.logs import Comparison, report
 from tests import smoothing
 
-SERIES = {20: 300, 50: 300, 100: 300, 300: 300, 1000: 200, 10_000: 40, 100_000: 10}
+SERIES = {20: 300, 50: 300, 100: 300, 300: 300, 1000: 200, 10_000: 100, 100_000: 20}
 SMOOTHERS: list[tuple[Any, float, dict[str, int]]] = [
     *[(smoothing.from_first, weight, {}) for weight in (0, 0.9, 0.98, 0.99, 0.999)],
     (smoothing.from_first, 0.99, {"every": 10}),

@@ -16,6 +16,7 @@ SMOOTHERS = {
     "debiased": (smoothing.debiased, 0.98, {}),
     "moving median": (smoothing.moving_median, 100, {"lead": 100}),
     "cumulative": (smoothing.cumulative, 1, {}),
+    "cumulative in each epoch": (smoothing.cumulative, 10, {}),
 }
 
 
@@ -59,3 +60,15 @@ def test_a_smoothed_run_that_learned_early_is_flat(rng):
     curve = 2 + 2 * np.exp(-np.arange(1000) / 5)
     for smoother, setting in [(smoothing.from_first, 0.9), (smoothing.moving_mean, 20)]:
         assert report(smoother(rng.normal(curve, 0.1), setting)).verdict == "flat"
+
+
+def test_a_fall_that_was_undone_is_not_said_to_have_never_learned(rng):
+    curve = np.interp(np.linspace(0, 1, 400), [0, 0.45, 0.7], [3, 2.2, 3])
+    for _ in range(20):
+        assert report(smoothing.from_first(rng.normal(curve, 0.1), 0.9)).verdict != "never learned"
+
+
+def test_a_modest_jump_in_raw_losses_is_not_put_down_to_smoothing(rng):
+    time = np.linspace(0, 1, 50)
+    runs = rng.normal(np.where(time < 0.7, 3 - time, 3.2), 0.02, (40, 50))
+    assert sum(report(losses).verdict == "diverged" for losses in runs) >= 36

@@ -10,7 +10,7 @@ import math
 import numpy as np
 
 _POINTS = 200
-_USUAL_MEMORY, _LONGEST_MEMORY = 64, 1000  # steps
+_USUAL_MEMORY, _LONGEST_MEMORY = 64, 2000  # steps
 _USUAL_NOISE = 0.15  # of a raw loss, relative to its level
 _TRENDING = 16.0  # twice a log-likelihood ratio, which noise exceeds about 3 times in 100
 _OUTLYING = 2.5  # standard deviations of a raw value
@@ -38,17 +38,29 @@ def coarseness(values: np.ndarray) -> float:
     return float(np.median(jumps[jumps > 0]) * np.mean(jumps == 0))
 
 
+def wandering(values: np.ndarray) -> float:
+    """The scatter about a line, if most of it is slow.
+
+    A mean that starts again in each epoch is noisy at first, which hides its memory from a fit.
+    """
+    residuals = _about_a_line(values)
+    scatter = np.median(abs(residuals - np.median(residuals)))
+    jump = np.median(abs(np.diff(residuals)))
+    return 1.5 * float(scatter) if 40 * scatter**2 > len(values) * jump**2 else 0.0
+
+
 def largest_outlier(values: np.ndarray) -> float:
     """How far from its level a raw value of this curve may have been, if it is smoothed."""
-    return _OUTLYING * _USUAL_MEMORY * max(walk_step(values), coarseness(values))
+    step = walk_step(values) if memory(values) > 2.2 else 0
+    return _OUTLYING * _USUAL_MEMORY * max(step, coarseness(values))
 
 
 def cumulative_error(losses: np.ndarray) -> float:
     """The error of the last entry, if each is the mean of the raw values so far."""
-    size = max(len(losses) // 4, 20)
-    sums = (losses - losses[-1]) * np.arange(1, len(losses) + 1)
-    # These are then a random walk, with steps of one size from start to end.
-    return min(_jitter(sums[:size]), _jitter(sums[-size:])) / math.sqrt(len(losses))
+    count, size = len(losses), min(max(len(losses) // 4, 20), len(losses))
+    ends = np.arange(size), np.arange(count - size, count)
+    # Their sums are then a random walk, with steps of one size from start to end.
+    return min(_jitter((losses[at] - losses[-1]) * (at + 1)) for at in ends) / math.sqrt(count)
 
 
 def starts_from_zero(losses: np.ndarray) -> bool:

@@ -59,7 +59,6 @@ def judge(log: Log, entries: int, is_fixed: bool, alarms: list[int]) -> Judgemen
         stretch = latest.longer() or latest.unbent() or latest
     found, reason = (stretch.entries, stretch.trend), stretch.doubt()
     level, error = min(stretch, latest, key=lambda it: len(it.entries)).final_level()
-    error = max(error, smoothing.coarseness(latest.losses))
     if latest.is_smooth() and smoothing.walk_step(latest.losses):
         error = max(error, smoothing.cumulative_error(finite))
     if not latest.is_raw() and (distance := smoothing.distance_to_settle(finite)) is not None:
@@ -108,6 +107,7 @@ class _Stretch:
             return f"{self} are exactly 0"
         span = np.ptp(self._steps)
         error = math.hypot(self.trend.stderr * span, smoothing.coarseness(self.losses))
+        error = max(error, 1.5 * smoothing.wandering(self.losses[self._is_kept]))
         if not abs(slope) * span > score * error:
             return f"no fall or rise stands out from the noise of {self}"
         # Measured against both, so that neither an offset nor a steep start hides real progress.
@@ -152,7 +152,8 @@ class _Stretch:
     def final_level(self) -> tuple[float, float]:
         """The end of an untrimmed line, since trimming would favour the noisier of two runs."""
         losses = _without_spikes(self.losses, self.losses)
-        return _fit(losses, self._steps).predict(self._steps[-1])
+        level, error = _fit(losses, self._steps).predict(self._steps[-1])
+        return level, max(error, smoothing.coarseness(losses), smoothing.wandering(losses))
 
     def hidden_fall(self) -> float:
         falls = [0, (SURE * self.trend.stderr - self.trend.slope) * np.ptp(self._steps)]
@@ -208,4 +209,6 @@ def _never_moved(losses: np.ndarray) -> bool:
         raw = min(4 * scatter * math.sqrt(memory) * min(memory / size, 1), abs(level) / 4)
         if abs(losses[:size].mean() - level) > max(4 * scatter, raw, least):
             return False
-    return bool(min(level, means[0]) - means.min() <= max(6 * scatter, least))
+    # A fall that was undone would otherwise pass for slow noise.
+    dip = min(6 * scatter, max(abs(level) / 10, 6 * np.diff(calm[half:]).std()))
+    return bool(min(level, means[0]) - means.min() <= max(dip, least))
