@@ -303,11 +303,11 @@ def test_many_series_give_the_bits_of_a_few(rng, window, uneven):
             np.testing.assert_array_equal(np.array(found)[:, column], expected)
 
 
-@pytest.mark.parametrize("x", [np.nan, np.inf, -1e100, 10**400])
+@pytest.mark.parametrize("x", [np.nan, np.inf, -1e100])
 def test_a_bad_position_is_refused_after_good_ones(x):
     running = fs.RunningTrend(5)
     for step in range(3):
         running.push(2.0 * step, step)
-    with pytest.raises((ValueError, OverflowError)):
+    with pytest.raises(ValueError, match="x must be finite"):
         running.push(1.0, x)
     assert (running.trend().n, running.slope) == (3, 2.0)

@@ -34,6 +34,7 @@ from fastslope._stats.line import Line, merge, to_sums
 from fastslope.ops import isfinite, where
 
 BATCH = STAGE
+MERGED_BATCH = 32  # windows that summarise their own share take longer in a longer batch
 BAND = 2 * BATCH  # only ties make a band longer, and then windows are taken one at a time
 DOUBTS = BAND + 2 * BATCH
 
@@ -62,9 +63,10 @@ def any_fits(
         tree.forget(nodes)
         for segment in range(first, last):
             start, windows = segment_at(values, window, segment)
-            stop, singly_until = start + windows * pending[row, segment], 0
+            stop = start + windows * pending[row, segment]
+            fewer, until = MERGED_BATCH, 0 if len(cutoffs) else stop
             while start < stop:
-                size = 1 if start < singly_until else min(BATCH, stop - start)
+                size = min(fewer if start < until else BATCH, stop - start)
                 core, end = start + size - 1, start + window
                 for i in range(max(written, start), end):
                     ring[i % window] = values[i]
@@ -77,7 +79,7 @@ def any_fits(
                 shared, finite = tree.summary(nodes, ring, x_ring, core, end, low)
                 band = tree.find(nodes, ring, core, end, low, high, steps[size - 1 :][:BAND])
                 if band < 0:
-                    singly_until = start + size
+                    fewer, until = 1, start + size
                     continue
                 for i in range(size - 1):
                     steps[i], steps[size - 1 + band + i] = start + i, end + i
@@ -89,6 +91,9 @@ def any_fits(
                     for i in range(size):
                         stage[6 * STAGE + i] -= origin + step * i
                     finish(stage, size, window, column + size, out)
+                elif size > MERGED_BATCH:
+                    fewer, until = MERGED_BATCH, start + size
+                    continue
                 else:
                     for i in range(size):
                         own = slice(i, i + size - 1 + band)
