@@ -88,12 +88,13 @@ def trimmed_fit(y, quantile=0.9):
 
 
 def fit_of_blocks(y, blocks=8):
-    """Student's test of the blocks' means, which is the usual way to allow for correlated noise."""
+    """Student's test of the blocks' means, the plain fit, and how far neighbours differ."""
+    jumps = y[..., 1:] - y[..., :-1]
     means = np.add.reduceat(y, np.arange(blocks) * (y.shape[-1] // blocks), axis=-1)
     x = np.arange((1 - blocks) / 2, blocks / 2)
     covariance, squares = means @ x, np.vecdot(means, means) - means.sum(-1) ** 2 / blocks
     t = covariance * ((blocks - 2) / (squares * (x @ x) - covariance**2)) ** 0.5
-    return special.stdtr(blocks - 2, -t), fit(y)
+    return special.stdtr(blocks - 2, -t), fit(y), np.vecdot(jumps, jumps)
 
 
 def rolling_fit(y, window):
