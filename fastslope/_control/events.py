@@ -17,7 +17,7 @@ class Event:
     Attributes:
         kind: "drop", "rollback" or "stop".
         step: How many losses had been seen, the deciding one included.
-        lr: The learning rate from here on, or the one to which Autopilot now ramps it.
+        lr: The learning rate of the next step.
         trend: The fit behind the decision.
         reason: The decision in words.
     """

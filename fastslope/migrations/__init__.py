@@ -15,7 +15,7 @@ from fastslope.migrations._unpickler import Unpickler
 
 __all__ = ["Unpickler", "load_pickle"]
 
-FORMAT = 2
+FORMAT = 3
 
 
 def load_pickle(file: BinaryIO, **options: Any) -> Any:
@@ -35,10 +35,10 @@ def check_format(name: str, version: Any) -> None:
 
 def upgraded_state(lineage: Sequence[str], state: Mapping[str, Any]) -> Mapping[str, Any]:
     """A state in today's format, for a loader whose class and bases have these public names."""
-    if state["format"] == FORMAT:
-        return state
-    step = _nearest(_states.FROM_FORMAT_1, lineage)
-    return {**(state if step is None else step(state)), "format": FORMAT}
+    for version in range(state["format"], FORMAT):
+        step = _nearest(_states.FROM_FORMAT[version], lineage)
+        state = {**(state if step is None else step(state)), "format": version + 1}
+    return state
 
 
 def upgraded_pickle(lineage: Sequence[str], pickled: dict[str, Any]) -> dict[str, Any]:

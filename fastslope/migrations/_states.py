@@ -1,4 +1,4 @@
-"""State dicts of format 1 as format 2. A class that is not listed has not changed its layout."""
+"""State dicts of each format as the next. A class that is not listed has not changed its layout."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -33,7 +33,7 @@ def _torch_autopilot(state: Mapping[str, Any]) -> Mapping[str, Any]:
 _CALLBACKS = [f"{name}.PlateauCallback" for name in ("keras", "lightning", "transformers")]
 
 # By the public name of a class or of its base. A step leaves the state that it is given unchanged.
-FROM_FORMAT_1: dict[str, Step] = {
+_FROM_FORMAT_1: dict[str, Step] = {
     "RunningTrend": lambda state: {**state, "correlated": False},
     "Autopilot": _autopilot.from_format_1,
     "torch.Autopilot": _torch_autopilot,
@@ -41,3 +41,4 @@ FROM_FORMAT_1: dict[str, Step] = {
     "Optimizer": _optimizers.optimizer,
     **dict.fromkeys(("EMA", "Polyak", "SWA"), _optimizers.average),
 }
+FROM_FORMAT = {1: _FROM_FORMAT_1, 2: {"Autopilot": _autopilot.from_format_2}}

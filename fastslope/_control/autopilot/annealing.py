@@ -64,6 +64,6 @@ def drop_on_plateau(run: Run, levels: list[float]) -> None:
 
 
 def _report(run: Run, cause: str, end: int, trend: Trend | None = None) -> None:
-    lr, run.may_retry = run.rate.at(end), False
+    lr = run.rate.at(end)
     when = f" by step {end:,}" if end > run.steps else ""
-    run.report("drop", f"{cause}; the rate falls to {lr:.3g}{when}", lr, trend)
+    run.report("drop", f"{cause}; the rate falls to {lr:.3g}{when}", trend)

@@ -2,7 +2,7 @@
 
 import math
 
-from fastslope._control.autopilot import annealing, recovery, settings, trials
+from fastslope._control.autopilot import annealing, opening, recovery, settings
 from fastslope._control.autopilot.run import Run
 from fastslope._control.levels import median
 
@@ -12,7 +12,7 @@ def start(run: Run) -> None:
     run.rate.follow()
     run.rate.raise_floor(settings.SEARCH_DEPTH)
     if run.rate.peak and not (run.options.warmup or run.rate.warming_up):
-        trials.take_over(run)
+        opening.take_over(run)
     run.steer()
 
 
@@ -38,11 +38,10 @@ def take(run: Run, losses: list[float]) -> None:
 def _take_loss(run: Run, loss: float) -> None:
     failures, progress, signed = run.failures, run.progress, loss * run.sign
     run.remember([loss])
-    failures.nonfinite = 0 if abs(loss) <= settings.LARGEST else failures.nonfinite + 1
-    if failures.nonfinite:
+    if not abs(loss) <= settings.LARGEST:
         recovery.take_nonfinite(run, f"the loss is {loss}")
     elif run.phase == "search":
-        trials.take(run, loss)
+        opening.take(run, signed)
     else:
         progress.take([signed])
         if run.watch.step(signed):
@@ -53,8 +52,8 @@ def _take_loss(run: Run, loss: float) -> None:
 
 
 def _end_block(run: Run) -> None:
-    if run.phase == "warmup" and trials.warmup_is_over(run):
-        trials.take_over(run)
+    if run.phase == "warmup" and opening.warmup_is_over(run):
+        opening.take_over(run)
     idle = run.phase in ("search", "done") or run.failures.on_probation
     if not idle and 2 * len(run.progress.block) >= run.progress.size:
         run.progress.close_block(annealing.window(run) * run.on_loss)
@@ -67,17 +66,17 @@ def steps_until_due(run: Run) -> int:
     """No loss may be unread after that many more steps."""
     size, search = run.progress.size, run.search
     interval = min(run.failures.snapshot_interval(run.steps) or size, size)
-    trial = search.length - len(search.losses) if run.phase == "search" else size
-    return min(interval - run.steps % interval, run.deadline - run.steps, trial)
+    rung = search.length - len(search.losses) if run.phase == "search" else size
+    return min(interval - run.steps % interval, run.deadline - run.steps, rung)
 
 
 def headroom(run: Run) -> tuple[int, float]:
     """How many of the next losses can go to `take_calm`, and how high they may be."""
-    if run.phase == "done" or run.failures.nonfinite or run.failures.on_probation:
+    if run.phase == "done" or run.failures.on_probation:
         return 0, 0.0
     count, threshold = run.watch.headroom()
     if run.phase == "search":
-        count, threshold = settings.NEVER * bool(run.search.losses), run.search.limit
+        count, threshold = settings.NEVER * bool(run.search.losses), settings.LARGEST
     due = min(steps_until_due(run), run.rate.next_change(run.steps) - run.steps)
     return min(count, due - 1), min(threshold, settings.LARGEST)
 
@@ -100,7 +99,7 @@ def validate(run: Run, loss: float) -> None:
         _choose_final_weights(run, keep=score <= validation.best)
         return
     if validation.take(score, run.steps, patience):
-        run.snapshots.capture("best")
+        run.capture("best")
         if not run.needs_first_weights:
             run.trust_spare()
     if not run.steps and validation.count == max(run.options.warmup, 2):
@@ -117,15 +116,16 @@ def validate(run: Run, loss: float) -> None:
 
 
 def finish(run: Run, steps: int) -> None:
-    trial, cause = run.search.losses, "it was told to finish"
+    cause = "it was told to finish"
     if run.phase == "done":
         _choose_final_weights(run, keep=False)
     elif not steps:
-        run.stop(cause, failed=bool(run.watch.rise) or (len(trial) > 1 and trial[-1] > trial[0]))
+        rising = not run.search.is_calm() if run.phase == "search" else bool(run.watch.rise)
+        run.stop(cause, failed=rising)
     else:
         run.deadline = min(run.deadline, run.steps + steps)
         if run.phase == "search":
-            trials.end_search(run, cause)
+            opening.cut_short(run, cause)
         else:
             annealing.anneal_to_deadline(run)
         run.steer()

@@ -15,6 +15,7 @@ class Failures(Saveable):
         "cut": value("cut", checks.real, 1),
         "telling_level": value("telling_level", checks.number),
         "nonfinite": value("nonfinite", checks.integer),
+        "last_nonfinite": value("_last_nonfinite", checks.integer),
         "bad_batches": value("bad_batches", checks.integer),
     }
 
@@ -23,7 +24,7 @@ class Failures(Saveable):
         self._last_step = 0
         self.cut = 1.0  # what the last one divided the rate by, unless that has been given back
         self.telling_level = math.inf  # if good weights are above it now, the data has changed
-        self.nonfinite = 0  # losses in a row
+        self.nonfinite = self._last_nonfinite = 0  # losses close together, and the last's step
         self.bad_batches = 0
 
     @property
@@ -36,6 +37,12 @@ class Failures(Saveable):
         self.count = 1 if step - self._last_step > settings.CALM_STEPS else self.count + 1
         self._last_step, self.telling_level = step, math.inf
         return min(2.0**self.count, settings.LARGEST_CUT)
+
+    def add_nonfinite(self, step: int) -> int:
+        """Restored weights give one finite loss whatever the rate, so that one breaks no run."""
+        self.nonfinite = 1 + self.nonfinite * (step - self._last_nonfinite <= 2)
+        self._last_nonfinite = step
+        return self.nonfinite
 
     def forgive(self) -> float:
         """Returns the cut, which has not helped."""

@@ -34,11 +34,14 @@ class Progress(Saveable):
         self.size = settings.BLOCK  # of a block
         self.begin([], 0)
 
-    def begin(self, first_losses: list[float], warmup: int) -> None:
-        """The start is measured by those losses, and by the first of a warm-up of that length."""
+    def begin(self, first_losses: list[float], warmup: int, level: float = math.inf) -> None:
+        """The start is measured by those losses, and by the first of a warm-up of that length.
+
+        A run that has a `level` already is past its start.
+        """
         self._first_losses = list(first_losses)
-        self._wanted = min(max(warmup // 4, 1), _MOST_FIRST_LOSSES)
-        self.best = math.inf  # the lowest that the level has been
+        self._wanted = min(max(warmup // 4, 1), _MOST_FIRST_LOSSES) * (level == math.inf)
+        self.best = level  # the lowest that the level has been
         self._first_window = math.inf  # the level of the plateau test's
         self.resume()
 
@@ -86,14 +89,7 @@ class Progress(Saveable):
         return excess <= 0 or excess <= settings.CLEAR * self._noise()
 
     def has_learnt(self) -> bool:
-        return self.start - self.level > settings.LEARNT[1] * self._error_of_fall()
-
-    def has_stalled(self) -> bool:
-        """Whether the loss has not fallen, or fell at once and then no more, as when units die."""
-        likely, _, certain = (errors * self._error_of_fall() for errors in settings.LEARNT)
-        later = fit(np.array(self.levels[-self.blocks * 2 // 3 :]))
-        fall = self.start - self.level
-        return fall <= likely or (fall > certain and -later.slope <= later.stderr)
+        return self.start - self.level > settings.LEARNT * self._error_of_fall()
 
     def has_relapsed(self, losses: list[float]) -> bool:
         """Whether the run has lost much of its fall, or has clearly risen without one."""

@@ -2,45 +2,38 @@
 
 import math
 
-from fastslope._control.autopilot import settings, trials
+from fastslope._control.autopilot import opening, settings
 from fastslope._control.autopilot.run import Run
 
 
 def review(run: Run) -> bool:
     """Runs after each block, and says whether the run goes on."""
-    progress, young = run.progress, run.trained < settings.YOUTH * run.horizon
-    thorough = run.horizon >= settings.FINE_BUDGET  # or the trials were too short to show a stall
-    if run.may_retry and thorough and progress.blocks >= settings.RECENT:
-        run.may_retry = not progress.has_learnt()
+    progress, failures = run.progress, run.failures
     if run.options.restarts and run.phase != "warmup" and progress.has_relapsed(run.latest):
         level = progress.level
         fail(run, f"the loss has risen to {level * run.sign:.4g} and stays there", level)
         return False
-    if run.may_retry and not young:
-        run.may_retry = False
-        if progress.has_stalled():
-            run.restarts += 1
-            run.rate.cut(settings.RETRY_CUT)
-            _go_back(run, "the loss is not falling at this rate")
-            return False
+    if failures.cut > 1 and progress.blocks >= settings.RECENT:  # that NaN was a bad batch's
+        run.rate.peak *= failures.forgive()
     if run.on_loss and not run.needs_first_weights:
-        _review_snapshots(run, young)
+        _review_snapshots(run)
     return True
 
 
-def _review_snapshots(run: Run, young: bool) -> None:
+def _review_snapshots(run: Run) -> None:
     """A candidate is trusted when the block after it is as low as any before."""
     progress, snapshots = run.progress, run.snapshots
     interval = settings.power_of_two(progress.blocks, settings.SNAPSHOT_BLOCKS)
     if snapshots.spare != "candidate" and progress.blocks % interval:
         return
+    young = run.trained < settings.YOUTH * run.horizon
     worse_than_start = young and snapshots.at_start and progress.levels[-1] > progress.start
     if worse_than_start or run.watch.rise or not progress.is_near_best():
         snapshots.spare = "nothing"
     elif snapshots.spare == "candidate":
         run.trust_spare()
     else:
-        snapshots.capture()
+        run.capture()
 
 
 def guard_against_bad_batches(run: Run) -> None:
@@ -49,14 +42,16 @@ def guard_against_bad_batches(run: Run) -> None:
     if due and run.snapshots.weights_are_finite():
         if run.snapshots.spare == "best":
             run.validation.best = math.inf
-        run.snapshots.capture()
+        run.capture()
 
 
 def take_nonfinite(run: Run, cause: str) -> None:
-    """Out of a calm run it may be a bad batch's doing. The first still halves the rate."""
+    """Out of a calm run it may be a bad batch's doing. The first halves the rate awhile."""
     failures, searching = run.failures, run.phase == "search"
     skipped = getattr(run.rate.optimizer, "skip_nonfinite", False)
-    explicable = failures.nonfinite <= settings.BAD_IN_A_ROW * (1 + skipped)
+    explicable = failures.add_nonfinite(run.steps - run.late) <= settings.BAD_IN_A_ROW * (
+        1 + skipped
+    )
     if skipped and explicable:
         return
     settled = run.progress.count >= settings.SUDDEN_AFTER or failures.bad_batches > 0
@@ -71,13 +66,13 @@ def take_nonfinite(run: Run, cause: str) -> None:
     if run.snapshots.spare == "candidate":
         run.roll_back(f"{cause}; back to recent weights, at", spare=True)
     else:
-        (trials.repeat_trial if searching else _go_back)(run, cause)
+        _go_back(run, cause)
 
 
 def fail(run: Run, cause: str, level: float = math.inf, *, sudden: bool = False) -> None:
     """`level` is where a finite loss has risen to."""
     if run.phase == "search":
-        trials.end_trial(run, f"failed, as {cause}")
+        opening.turn_back(run, cause)
         return
     failures, rate, at_start = run.failures, run.rate, run.snapshots.at_start
     rate.follow()
@@ -114,6 +109,6 @@ def _go_back(run: Run, cause: str) -> None:
     elif run.phase == "warmup":
         run.progress.begin([], 0)
         run.watch.reset()
-    else:
+    elif run.phase != "search":
         run.begin_training([])
     run.roll_back(f"{cause}; back to the {'first' if at_start else 'last good'} weights, at")

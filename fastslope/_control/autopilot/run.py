@@ -35,7 +35,6 @@ class Run(Saveable):
         "began": value("began", checks.integer),
         "restarts": value("restarts", checks.integer),
         "searched": value("searched", checks.flag),
-        "may_retry": value("may_retry", checks.flag),
         "drops": value("drops", checks.integer),
         "latest": floats("latest", _REPORTED),
         "events": value(
@@ -61,9 +60,9 @@ class Run(Saveable):
         self._configure(options)
         self.phase, self.deadline = "warmup", options.steps or NEVER
         self.steps = self.restarts = self.drops = 0
-        self.began = 0  # the step at which training last set out from the first weights
+        self.began = 0  # the step at which the search, and then the training, last set out
         self.late = 0  # steps made since the loss that is being judged, as on a GPU
-        self.searched = self.may_retry = False
+        self.searched = False
         self.events: list[Event] = []
         self.latest: list[float] = []
 
@@ -86,7 +85,7 @@ class Run(Saveable):
     @property
     def needs_first_weights(self) -> bool:
         to_search = self.phase == "warmup" and self.restarts < self.options.restarts
-        return to_search or self.phase == "search" or self.may_retry
+        return to_search or self.phase == "search"
 
     def remember(self, losses: list[float]) -> None:
         self.latest += losses
@@ -97,14 +96,22 @@ class Run(Saveable):
         if self.phase != "warmup":
             self.rate.steer(self.steps + unread)
 
-    def begin_training(self, first_losses: list[float]) -> None:
-        """From the first weights. With no budget, a rate that the user chose is not ramped."""
-        ramped = self.searched or self.deadline < NEVER
+    def begin_training(self, first_losses: list[float], level: float = math.inf) -> None:
+        """From weights that are warmed up and have that `level`, or else from the first ones.
+
+        With no budget, a rate that the user chose is not ramped.
+        """
+        warm = level < math.inf
+        ramped = not warm and (self.searched or self.deadline < NEVER)
         warmup = int(self.steps_left * settings.WARMUP_SHARE * ramped)
         self.rate.warm_up(self.rate.peak, self.steps, warmup)
-        self.progress.begin(first_losses, warmup)
-        self.watch.reset()
+        self.progress.begin(first_losses, warmup, level)
+        self.watch.begin(self.progress.start if warm else -math.inf)
         self.phase, self.began, self.drops = "train", self.steps, 0
+
+    def capture(self, kind: str = "candidate") -> None:
+        self.snapshots.capture(kind)
+        self.search.spare_rate = self.rate.peak
 
     def trust_spare(self) -> None:
         self.snapshots.trust_spare()
@@ -113,7 +120,7 @@ class Run(Saveable):
     def roll_back(self, reason: str, *, spare: bool = False) -> None:
         self.restore(spare)
         lr = max(self.rate.at(self.steps), self.rate.at(self.rate.ramp_end))
-        self.report("rollback", f"{reason} a rate of {lr:.3g}", lr)
+        self.report("rollback", f"{reason} a rate of {lr:.3g}")
         self.latest = []
 
     def restore(self, spare: bool) -> None:
@@ -134,10 +141,11 @@ class Run(Saveable):
         if self.snapshots.at_start if failed else flat:
             cause += "; nothing was learnt, as the loss is not clearly below its start"
         self.phase = "done"
-        self.report("stop", cause, self.rate.current, trend)
+        self.report("stop", cause, trend)
 
-    def report(self, kind: Any, reason: str, lr: float, trend: Trend | None = None) -> None:
-        trend = trend or fit(np.array(self.latest))
+    def report(self, kind: Any, reason: str, trend: Trend | None = None) -> None:
+        self.steer()
+        lr, trend = self.rate.current, trend or fit(np.array(self.latest))
         self.events.append(announce(Event(kind, self.steps - self.late, lr, trend, reason)))
 
     def _state(self) -> State:

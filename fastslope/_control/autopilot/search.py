@@ -1,203 +1,119 @@
-"""Finds a rate by comparing short trials from the first weights.
+"""Finds a rate by raising it, rung by rung, until the loss turns upwards.
 
-One round tries rates a decade apart. If the budget allows, a second tries rates half a decade
-apart around the result, for longer. A rung is a rate's place on the round's ladder.
+A sweep, with one step on each rung, finds the order of magnitude. A climb then starts well below
+that and takes its time, so it is also the run's warm-up. Both are judged alike.
 """
 
 import itertools
 import math
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 from fastslope._control.autopilot import settings
-from fastslope._control.levels import floats, median, scatter
+from fastslope._control.levels import floats, median, scatter, trimmed_mean
 from fastslope._core import checks
 from fastslope._core.state import Saveable, value
 
 
-class Trial(NamedTuple):
-    """One that was given up has only a rung."""
+class Verdict(NamedTuple):
+    """What the rungs so far say."""
 
-    rung: float
-    score: float = math.inf  # the mean loss of its second half
-    noise: float = 0.0  # the deviation of one of those losses
-    lowest: float = math.inf  # of them
-    peak: float = math.inf  # the second highest of all its losses
-
-
-def _saved_trials(label: str, saved: Any) -> list[Trial]:
-    return [Trial(*(checks.number(label, number) for number in trial)) for trial in saved]
+    lr: float  # to train at
+    level: float = math.inf  # that the best weights should keep to
+    has_turned: bool = False  # the loss is clearly above its lowest, or has long stopped falling
+    began_too_high: bool = True
+    proves_spare: bool = False  # the weights in the spare snapshot are good to go on from
 
 
 class Search(Saveable):
     _saved: ClassVar = {
-        "budget": value("_budget", checks.integer),
-        "spent": value("_spent", checks.integer),
-        "centre": value("_centre", checks.real, 0),
-        "fine": value("_fine", checks.flag),
-        "smooth": value("_smooth", checks.flag),
-        "rung": value("_rung", checks.real),
-        "trials": value("_trials", _saved_trials, plain=lambda trials: list(map(list, trials))),
-        "limit": value("limit", checks.number),
-        "losses": floats("losses", settings.FINE_STEPS[1]),
-        "first_losses": floats("first_losses", 2 * settings.TRIALS[1]),
+        "estimate": value("estimate", checks.real, 0),
+        "first_rate": value("_first_rate", checks.real, 0),
+        "spare_rate": value("spare_rate", checks.real, 0),
+        "sweeping": value("sweeping", checks.flag),
+        "length": value("length", checks.integer, 1, settings.LONGEST_RUNG),
+        "first_losses": floats("first_losses", 2 * settings.FIRST_LOSSES),
+        "levels": floats("levels", settings.MOST_RUNGS),
+        "errors": floats("_errors", settings.MOST_RUNGS),
+        "earlier": floats("_earlier", settings.NOISE_LOSSES),
+        "losses": floats("losses", settings.LONGEST_RUNG),
     }
 
     def __init__(self) -> None:
-        self.begin(1.0, 0)
+        self.estimate = 1.0  # the given rate, and then the last verdict's
+        self.spare_rate = 0.0  # when the spare snapshot was taken
+        self.sweep(0.0)
 
-    def begin(self, lr: float, budget: int) -> None:
-        self._budget, self._spent = budget, 0
-        self._centre, self._fine, self._rung = lr, False, 0.0
-        self._trials: list[Trial] = []  # of this round
-        self._smooth = False  # whether a trial's loss has fallen at every step
-        self.limit = math.inf  # a trial has failed if two of its losses are higher
-        self.losses: list[float] = []  # of the trial under way
-        self.first_losses: list[float] = []  # of all trials, and so of the first weights
+    def sweep(self, floor: float) -> None:
+        self.first_losses: list[float] = []  # which are nearly those of the first weights
+        self.sweeping = True
+        self._begin(floor, 1)
+
+    def climb(self, floor: float, budget: int) -> None:
+        del self.first_losses[settings.FIRST_LOSSES :]
+        self.sweeping = False
+        self._begin(floor, round(settings.RUNG_SHARE * budget**settings.RUNG_POWER))
+
+    def _begin(self, floor: float, length: int) -> None:
+        self._first_rate = max(self.estimate / 10**self._pace.depth, floor)
+        self.length = min(length, settings.LONGEST_RUNG)  # of a rung, in steps
+        self.losses: list[float] = []  # of the rung under way
+        self._earlier: list[float] = []
+        self.levels: list[float] = []  # of each rung
+        self._errors: list[float] = []  # the standard error of two levels' mean, at each rung
 
     @property
     def rate(self) -> float:
-        return self._rate_at(self._rung)
-
-    @property
-    def length(self) -> int:
-        """Of a trial."""
-        fine = _clamp(self._budget * settings.FINE_SHARE, *settings.FINE_STEPS)
-        coarse = _clamp(self._budget * settings.COARSE_SHARE, *settings.COARSE_STEPS)
-        return fine if self._fine else max(coarse, fine // 4)
-
-    def affords(self, trials: int) -> bool:
-        return self._spent + trials * self.length <= self._budget * settings.SEARCH_SHARE
-
-    def is_over(self) -> bool:
-        thrown = len(self.losses) > 2 and min(self.losses[-2:]) > self.limit
-        return thrown or len(self.losses) >= self.length
+        return self._rate_at(len(self.levels))
 
     def is_calm(self) -> bool:
-        """Whether the trial shows no sign of blowing up."""
-        losses = self.losses
-        if self.limit < math.inf:
-            return not losses or losses[-1] <= self.limit
-        return len(losses) > 2 and losses[-1] - losses[0] <= 10 * abs(losses[1] - losses[0])
+        """Whether the latest loss is not far above the first ones."""
+        first, latest = self.first_losses[: settings.FIRST_LOSSES], self._earlier + self.losses
+        first = first or latest
+        return bool(first) and (latest or first)[-1] <= 3 * max(first) - 2 * min(first)
 
-    def record(self) -> float:
-        """Ends the trial, and returns its score."""
-        losses, trial = self.losses, Trial(self._rung)
-        if len(losses) >= self.length:
-            self._smooth |= losses == sorted(losses, reverse=True)
-            half = losses[len(losses) // 2 :]
-            jumps = sum(abs(b - a) for a, b in itertools.pairwise(half)) / (len(half) - 1)
-            noise = max(jumps * math.sqrt(math.pi) / 2, scatter(half[-1:]))
-            trial = Trial(self._rung, sum(half) / len(half), noise, min(half), sorted(losses)[-2])
-        self.losses, self._spent = [], self._spent + len(losses)
-        self.first_losses += losses[:1]
-        self._trials.append(trial)
-        best = min(self._trials, key=lambda trial: trial.score)
-        if self._is_harmless(best):
-            start = median(self.first_losses)
-            falls, deviations = settings.THROWN
-            self.limit = start + max(falls * (start - best.score), deviations * best.noise)
-        return trial.score
+    def close_rung(self) -> None:
+        seen, latest = len(self.levels) * self.length, self._earlier + self.losses
+        self.first_losses += self.losses[: max(settings.FIRST_LOSSES - seen, 0)]
+        self.levels.append(trimmed_mean(self.losses))
+        self._errors.append(scatter(latest) / math.sqrt(2 * self.length))
+        self._earlier, self.losses = latest[-settings.NOISE_LOSSES :], []
 
-    def advance(self, lowest_rate: float) -> bool:
-        """Moves on to the next rate to try, if there is one."""
-        tried = [trial.rung for trial in self._trials]
-        rungs = [r for r in self._wanted() if r not in tried and self._rate_at(r) >= lowest_rate]
-        if rungs and len(tried) < settings.TRIALS[1]:
-            self._rung = rungs[0]
-        elif not self._fine and self._budget >= settings.FINE_BUDGET and self._is_bracketed():
-            self._centre = max(self.choice(margin=0.5), lowest_rate)
-            self._fine, self._rung, self._trials = True, 0.0, []
-        else:
-            return False
-        return self.affords(1)
+    def verdict(self) -> Verdict:
+        levels, pace = self.levels, self._pace
+        if len(levels) < 2:
+            return Verdict(self._rate_under(0))
+        smoothed = [(a + b) / 2 for a, b in itertools.pairwise(levels)]
+        lowest = min(smoothed)
+        fall = max(median(self.first_losses) - lowest, 0.0)
+        # A rate that is too high brings noise of its own, so the last rungs have no say in that.
+        error = self._errors[: max(len(levels) - 2, pace.fewest - 1)][-1] or math.ulp(0)
+        tie = math.hypot(settings.TIE_SHARE * fall, settings.TIE_ERRORS * error)
+        bottom = 0.5 + _soft_argmin(smoothed, min(tie, settings.WIDEST_TIE * error), pace.rise)
+        lr, has_fallen = self._rate_under(bottom), fall > settings.PLAIN_FALL * error
 
-    def choice(self, margin: float = 1.0) -> float:
-        """The rate for the rest of the run, by what has been seen so far."""
-        rungs, best = [trial.rung for trial in self._trials], self._best()
-        if best is None:
-            return self._rate_at(min(rungs, default=1) - 1)
-        merits = self._merits(best)
-        if not self._is_bracketed():
-            return self._rate_at(max(rungs) if self._fall(best) > self._tie(best) else 0)
-        # A soft maximum. Where speed counts, short trials favour higher rates than a long run.
-        weights = {rung: math.exp(merit) for rung, merit in merits.items()}
-        rung = sum(rung * weight for rung, weight in weights.items()) / sum(weights.values())
-        spread = max(self.first_losses) - min(self.first_losses)
-        exact = self._smooth and spread <= settings.EXACT_SPREAD * self._fall(best)
-        decades = settings.EXACT_MARGIN if exact else self._by_fall(best, *settings.MARGIN)
-        return self._rate_at(rung) / 10 ** (margin * decades)
-
-    def _wanted(self) -> list[float]:
-        """The rungs that should have been tried, the most urgent first."""
-        lowest, best = min(self._trials), self._best()
-        if best is None:
-            leap = not self._fine and (len(self._trials) > 1 or lowest.score == math.inf)
-            return [lowest.rung - 1 - leap, lowest.rung - 1]
-        top = self._favourite(best)
-        wanted = [top - 1, top + 1] if self._fine or top else [top + 1, top - 1]
-        if self._fine and self._ceiling(best) == math.inf:
-            wanted.append(max(self._trials).rung + 1)
-        # High rates that all kill a network tie too, so look for one that is clearly too slow.
-        worth_it = self._fall(best) > self._tie(best) or top - lowest.rung < 2
-        if not self._fine and lowest.score - best.score < self._tie(best) and worth_it:
-            wanted.append(lowest.rung - 1)
-        return wanted
-
-    def _best(self) -> Trial | None:
-        """None if every rate so far is too high."""
-        steady = [trial for trial in self._trials if trial.peak <= self.limit]
-        best = min(steady, key=lambda trial: trial.score, default=None)
-        return best if best and self._is_harmless(best) else None
-
-    def _is_harmless(self, trial: Trial) -> bool:
-        highest = max(self.first_losses, default=0.0)
-        return trial.lowest <= highest + scatter([highest])
-
-    def _merits(self, best: Trial) -> dict[float, float]:
-        """Of two rates that tie the higher is better, as annealing takes its noise away."""
-        preference = self._by_fall(best, *settings.PREFERENCE) * self._spacing
-        ceiling, tie = self._ceiling(best), self._tie(best)
-        return {
-            rung: preference * (rung - best.rung) - (score - best.score) / tie
-            for rung, score, *_, peak in self._trials
-            if peak <= self.limit and rung <= ceiling
-        }
-
-    def _ceiling(self, best: Trial) -> float:
-        """The first rung above the best that is clearly worse."""
-        worse = best.score + settings.BRACKET * self._tie(best)
-        above = [trial for trial in self._trials if trial.rung > best.rung]
-        rungs = [trial.rung for trial in above if trial.score > worse or trial.peak > self.limit]
-        return min(rungs, default=math.inf)
-
-    def _favourite(self, best: Trial) -> float:
-        merits = self._merits(best)
-        return max(merits, key=merits.__getitem__)
-
-    def _is_bracketed(self) -> bool:
-        best = self._best()
-        return best is not None and self._favourite(best) < max(self._trials).rung
-
-    def _fall(self, trial: Trial) -> float:
-        return max(median(self.first_losses) - trial.score, 0.0)
-
-    def _by_fall(self, best: Trial, if_none: float, if_plain: float) -> float:
-        plainness = min(self._fall(best) / (settings.PLAIN_FALL * best.noise or math.ulp(0)), 1)
-        return if_none + plainness * (if_plain - if_none)
-
-    def _tie(self, best: Trial) -> float:
-        """The difference between scores that does not yet count."""
-        error = best.noise / math.sqrt(self.length / 2)
-        tie = math.hypot(settings.TIE_SHARE * self._fall(best), settings.TIE_ERRORS * error)
-        return tie or math.ulp(0)
+        has_risen = min(levels[-2:]) - lowest > pace.turn * tie
+        is_stale = has_fallen and len(smoothed) - smoothed.index(lowest) > settings.STALE_RUNGS
+        has_turned = len(levels) >= pace.fewest and (has_risen or is_stale)
+        # A loss that has hardly moved can hide harm, so then only the rate vouches for weights.
+        is_good = (has_fallen and levels[-1] <= lowest) or self.spare_rate <= settings.LEEWAY * lr
+        began_too_high = bottom < pace.earliest
+        return Verdict(lr, lowest + tie, has_turned, began_too_high, is_good and not began_too_high)
 
     @property
-    def _spacing(self) -> float:
-        return 0.5 if self._fine else 1.0
+    def _pace(self) -> settings.Pace:
+        return settings.SWEEP if self.sweeping else settings.CLIMB
 
     def _rate_at(self, rung: float) -> float:
-        return self._centre * 10 ** (rung * self._spacing)
+        return self._first_rate * 10 ** (rung * self._pace.rise)
+
+    def _rate_under(self, bottom: float) -> float:
+        """The fewer steps have led to the bottom, the more it flatters high rates."""
+        steps = max((bottom + 0.5) * self.length, settings.MARGIN_STEPS)
+        return self._rate_at(bottom) / 10 ** (settings.MARGIN / math.sqrt(steps))
 
 
-def _clamp(steps: float, fewest: int, most: int) -> int:
-    return min(max(int(steps), fewest), most)
+def _soft_argmin(levels: list[float], tie: float, rise: float) -> float:
+    """Of rungs that tie the higher is better, as annealing takes its noise away."""
+    lowest, preference = min(levels), settings.PREFERENCE * rise
+    weights = [math.exp((lowest - level) / tie + preference * i) for i, level in enumerate(levels)]
+    return sum(i * weight for i, weight in enumerate(weights)) / sum(weights)

@@ -1,6 +1,7 @@
 """Autopilot's options, and every threshold of its rules."""
 
 import dataclasses
+from typing import NamedTuple
 
 from fastslope._control.options import PlateauOptions, _option
 from fastslope._core import checks
@@ -9,22 +10,31 @@ from fastslope._core.inputs import MAX_WINDOW
 NEVER = 2**53  # a step
 LARGEST = 1e300  # above which a loss counts as infinite, so that sums stay finite
 
-# The search. Shares are of the budget.
+
+class Pace(NamedTuple):
+    """How a search raises the rate."""
+
+    depth: float  # decades from the estimate down to the first rung
+    rise: float  # decades from one rung to the next
+    turn: float  # ties that are a clear rise of the loss
+    fewest: int  # rungs that can show one
+    earliest: int  # a bottom before this rung says that the first was too high
+
+
+# The search.
+SWEEP, CLIMB = Pace(4.0, 1 / 4, 5.0, 8, 2), Pace(1.2, 1 / 8, 2.25, 4, 6)
 HORIZON = 2.5  # patiences, which stand in for a budget that is not given
-SEARCH_SHARE = 1 / 3  # the most that trials may take
-COARSE_SHARE, COARSE_STEPS = 1 / 40, (8, 16)  # a trial of rates a decade apart, and its limits
-FINE_SHARE, FINE_STEPS = 1 / 125, (24, 500)  # a trial of rates half a decade apart
-FINE_BUDGET = 1000  # the least that affords the second round
-TRIALS = (3, 8)  # the fewest that are worth a search, and the most in a round
-TRIAL_WARMUP = 1 / 6  # of a trial
-THROWN = (3.0, 20.0)  # a rise that fails a trial, in the best one's falls and in its deviations
-TIE_SHARE, TIE_ERRORS = 0.06, 4.0  # trials tie within this share of the fall, or standard errors
-BRACKET = 2.0  # ties that make a trial clearly worse
-PLAIN_FALL = 4.0  # deviations of a loss; the next two go from no fall to a plain one
-PREFERENCE = (1.3, 0.65)  # for higher rates, in ties a decade
-MARGIN = (0.25, 0.5)  # decades from the trials' choice down to the rate for a long run
-EXACT_MARGIN = 0.15  # the same, for a loss with no batch noise
-EXACT_SPREAD = 1e-4  # which its first losses show, over its fall
+LEAST_BUDGET, SEARCH_SHARE = 72, 0.45  # that has a search, and the most of one that it may take
+RUNG_SHARE, RUNG_POWER = 1 / 9, 2 / 3  # a climb's rung is that share of that power of the budget
+LONGEST_RUNG, MOST_RUNGS = 2048, 52
+FIRST_LOSSES, NOISE_LOSSES = 6, 24  # that give the start; earlier ones that help give the noise
+TIE_SHARE, TIE_ERRORS = 0.02, 2.0  # levels tie within this share of the fall, or standard errors
+WIDEST_TIE = 6.0  # standard errors, when the bottom is placed
+PLAIN_FALL = 14.0  # standard errors
+STALE_RUNGS = 12  # with no new low after such a fall, which count as a turn
+PREFERENCE = 1.2  # for higher rates, in ties a decade
+MARGIN, MARGIN_STEPS = 3.3, 12  # decades under the bottom, times the root of at least those steps
+LEEWAY = 1.7  # times the chosen rate, from which weights can be kept without a new low
 
 # The schedule.
 WARMUP_SHARE, HOLD_SHARE = 0.05, 0.5  # of the steps left after the search
@@ -42,9 +52,8 @@ BLOCK, BLOCKS = 32, 64  # the most losses in one, and the fewest blocks in a bud
 RECENT = 5  # blocks that give the present level
 CLEAR = 4.5  # deviations of a level that are not noise
 RELAPSE = 0.5  # the share of its fall that a run may not lose
-YOUTH = 0.25  # the share of the budget within which a run must learn something
-LEARNT = (0.5, 2.0, 8.0)  # standard errors of a fall that is likely, clear, and beyond doubt
-RETRY_CUT = 5.0
+YOUTH = 0.25  # the share of the budget in which weights worse than the first are not trusted
+LEARNT = 2.0  # standard errors of a clear fall
 SNAPSHOT_BLOCKS = 8  # between snapshots
 
 # Failures.
@@ -52,7 +61,7 @@ LARGEST_CUT = 10.0
 CALM_STEPS = 256  # after which a failure is a first one again
 PROBATION = 5  # losses that show whether a rollback has helped
 SUDDEN_AFTER = 8  # calm losses after which a NaN may be a bad batch's doing
-BAD_IN_A_ROW = 2  # NaNs that bad batches can explain; twice as many if they are skipped
+BAD_IN_A_ROW = 3  # NaNs, two steps apart at most, that bad batches can explain; twice as many if they are skipped
 BAD_BATCH_COST = 1 / 16  # the steps between snapshots, over those between bad batches
 
 

@@ -26,9 +26,14 @@ class Watch(DivergenceDetector):
 
     def align(self, block: int) -> None:
         """Moves the threshold's next update to the end of a block, where there is work anyway."""
-        if self._until_update > block and self._window // 2 % block == 0:
+        if self._count and self._until_update > block and self._window // 2 % block == 0:
             delay = -self._until_update % block
             self._until_update, self._count = self._until_update + delay, self._count + delay
+
+    def begin(self, start: float) -> None:
+        """Forgets all losses. A rise is measured against the fall from that level."""
+        self.reset()
+        self._highest = start
 
     def forget_rise(self) -> None:
         """Keeps the threshold, as the run has been put back to before the rise."""

@@ -32,7 +32,7 @@ class Piloting(Callback):
         self._pilot: Autopilot | None = None
         self._loaded: State | None = None  # a pilot's state, until the run begins
         self._first_lr, self._step, self._total = 0.0, 0, 0  # a total of 0 is no budget
-        self._trained = False  # whether a checkpoint may hold more than a trial's weights
+        self._trained = False  # whether a checkpoint may hold more than the search's weights
 
     def finish(self, steps: int = 0) -> None:
         """Anneals over that many further steps and stops, as `Autopilot.finish` does."""
