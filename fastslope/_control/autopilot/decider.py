@@ -11,7 +11,9 @@ def start(run: Run) -> None:
     run.snapshots.capture_start()
     run.rate.follow()
     run.rate.raise_floor(settings.SEARCH_DEPTH)
-    if run.rate.peak and not (run.options.warmup or run.rate.warming_up):
+    # A loop that validates may never call `step`, so it keeps its rate until it has.
+    waits = run.options.warmup or run.rate.warming_up or (run.options.restarts and not run.on_loss)
+    if run.rate.peak and not waits:
         opening.take_over(run)
     run.steer()
 

@@ -54,5 +54,4 @@ class Failures(Saveable):
         if not self.bad_batches:
             return 0
         gap = step / self.bad_batches
-        longest = settings.BLOCK * settings.SNAPSHOT_BLOCKS
-        return settings.power_of_two(gap * settings.BAD_BATCH_COST + 1, longest)
+        return settings.power_of_two(gap * settings.BAD_BATCH_COST + 1, settings.SNAPSHOT_STEPS)

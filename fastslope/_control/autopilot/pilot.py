@@ -8,13 +8,13 @@ from fastslope._control.autopilot import decider
 from fastslope._control.autopilot.rate import RateCurve
 from fastslope._control.autopilot.readback import Readback
 from fastslope._control.autopilot.run import Run
-from fastslope._control.autopilot.settings import BLOCK, LARGEST, PilotOptions
+from fastslope._control.autopilot.settings import BLOCK, LARGEST, UNREAD, PilotOptions
 from fastslope._control.autopilot.snapshots import Snapshots
 from fastslope._control.autopilot.watch import Watch
 from fastslope._control.divergence import DivergenceDetector
 from fastslope._control.events import Event
 from fastslope._control.rates import Rates
-from fastslope._core import checks
+from fastslope._core import checks, interop
 from fastslope._core.atomic import uninterrupted
 from fastslope._core.distributed import AllReduce, Ranks
 from fastslope._core.inputs import HOST_SCALARS
@@ -95,7 +95,7 @@ class Autopilot(Stateful):
             raise TypeError(f"optimizer must have an lr attribute; a {kind} has none")
         if not isinstance(detector, DivergenceDetector | None):
             raise TypeError(f"detector must be a DivergenceDetector, got {type(detector).__name__}")
-        watch = Watch(**detector._arguments()) if detector else Watch(window=4 * BLOCK)
+        watch = Watch(**detector._arguments()) if detector else Watch(window=2 * BLOCK)
         self._assemble(optimizer, save, restore, all_reduce, options, watch)
         lr = checks.real("optimizer.lr", self.optimizer.lr, 0)
         if lr < (options.min_lr or 0) and not options.warmup:
@@ -163,6 +163,8 @@ class Autopilot(Stateful):
                 return None
         elif type(loss) in HOST_SCALARS:
             return Autopilot.step(self, float(loss))
+        elif not interop.on_gpu(loss):
+            return Autopilot.step(self, checks.number("loss", loss))
         return self._take(loss)
 
     @uninterrupted
@@ -175,7 +177,7 @@ class Autopilot(Stateful):
             decider.take(run, [loss])
             self._calm_limit, bound = decider.headroom(run)
             self._low, self._high = (-LARGEST, bound) if run.sign > 0 else (-bound, LARGEST)
-        elif unread.push(loss) and unread.count < decider.steps_until_due(run):
+        elif unread.push(loss) and unread.count < min(decider.steps_until_due(run), UNREAD):
             run.steer(unread.count)
         else:
             self.poll()

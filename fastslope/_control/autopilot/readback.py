@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fastslope._control.autopilot.settings import BLOCK
+from fastslope._control.autopilot.settings import UNREAD
 from fastslope._control.levels import saved_floats
 from fastslope._core import checks, inputs, interop
 from fastslope._core.devices import CPU, Array, Device
@@ -13,7 +13,7 @@ from fastslope._core.state import Commit, Saveable, State
 
 
 class Readback(Saveable):
-    """A queue of at most `BLOCK` losses: first those on the host, then those on a device."""
+    """A queue of at most `UNREAD` losses: first those on the host, then those on a device."""
 
     def __init__(self) -> None:
         self.count = 0
@@ -32,7 +32,7 @@ class Readback(Saveable):
                 raise ValueError(f"loss must be a single number, got shape {array.shape}")
             if device is not self._device:
                 self._replace(self._values())
-                self._device, self._buffer = device, device.xp.empty(BLOCK, np.float64)
+                self._device, self._buffer = device, device.xp.empty(UNREAD, np.float64)
             self._buffer[self.count : self.count + 1] = array.reshape(1)
         self.count += 1
         return True
@@ -55,5 +55,5 @@ class Readback(Saveable):
         return {"losses": np.array(self._values(), np.float64)}
 
     def _prepare(self, state: Mapping[str, Any]) -> Commit:
-        losses = saved_floats("state's unread losses", state["losses"], BLOCK - 1)
+        losses = saved_floats("state's unread losses", state["losses"], UNREAD - 1)
         return lambda: self._replace(losses)

@@ -23,7 +23,8 @@ def review(run: Run) -> bool:
 def _review_snapshots(run: Run) -> None:
     """A candidate is trusted when the block after it is as low as any before."""
     progress, snapshots = run.progress, run.snapshots
-    interval = settings.power_of_two(progress.blocks, settings.SNAPSHOT_BLOCKS)
+    longest = min(settings.SNAPSHOT_BLOCKS, settings.SNAPSHOT_STEPS // progress.size)
+    interval = settings.power_of_two(progress.blocks, longest)
     if snapshots.spare != "candidate" and progress.blocks % interval:
         return
     young = run.trained < settings.YOUTH * run.horizon

@@ -8,8 +8,10 @@ import itertools
 import math
 from typing import ClassVar, NamedTuple
 
+import numpy as np
+
 from fastslope._control.autopilot import settings
-from fastslope._control.levels import floats, median, scatter, trimmed_mean
+from fastslope._control.levels import floats, median, rounding, trimmed_mean
 from fastslope._core import checks
 from fastslope._core.state import Saveable, value
 
@@ -75,7 +77,7 @@ class Search(Saveable):
         seen, latest = len(self.levels) * self.length, self._earlier + self.losses
         self.first_losses += self.losses[: max(settings.FIRST_LOSSES - seen, 0)]
         self.levels.append(trimmed_mean(self.losses))
-        self._errors.append(scatter(latest) / math.sqrt(2 * self.length))
+        self._errors.append(_noise(latest) / math.sqrt(2 * self.length))
         self._earlier, self.losses = latest[-settings.NOISE_LOSSES :], []
 
     def verdict(self) -> Verdict:
@@ -86,14 +88,25 @@ class Search(Saveable):
         lowest = min(smoothed)
         fall = max(median(self.first_losses) - lowest, 0.0)
         # A rate that is too high brings noise of its own, so the last rungs have no say in that.
-        error = self._errors[: max(len(levels) - 2, pace.fewest - 1)][-1] or math.ulp(0)
+        errors = self._errors[pace.fewest - 3 : -2] or self._errors[-1:]
+        error = (median(errors) if self.sweeping else errors[-1]) or math.ulp(0)
         tie = math.hypot(settings.TIE_SHARE * fall, settings.TIE_ERRORS * error)
-        bottom = 0.5 + _soft_argmin(smoothed, min(tie, settings.WIDEST_TIE * error), pace.rise)
-        lr, has_fallen = self._rate_under(bottom), fall > settings.PLAIN_FALL * error
-
+        has_fallen = fall > pace.fall * error
         has_risen = min(levels[-2:]) - lowest > pace.turn * tie
-        is_stale = has_fallen and len(smoothed) - smoothed.index(lowest) > settings.STALE_RUNGS
-        has_turned = len(levels) >= pace.fewest and (has_risen or is_stale)
+        # Dead units, or a problem that is solved, leave the loss level however high the rate.
+        arrival = next(rung for rung, level in enumerate(smoothed) if level <= lowest + tie)
+        has_settled = has_fallen and len(smoothed) - arrival > settings.SETTLED_RUNGS
+        has_turned = len(levels) >= pace.fewest and (has_risen or has_settled)
+
+        # Where low rates have learnt nothing either, a tie is no reason to stay with them.
+        preference = 0.0 if has_fallen else settings.PREFERENCE * pace.rise
+        valley = (
+            smoothed[: arrival + settings.VALLEY_RUNGS]
+            if has_settled and not has_risen
+            else smoothed
+        )
+        bottom = 0.5 + _soft_argmin(valley, min(tie, settings.WIDEST_TIE * error), preference)
+        lr = self._rate_under(bottom)
         # A loss that has hardly moved can hide harm, so then only the rate vouches for weights.
         is_good = (has_fallen and levels[-1] <= lowest) or self.spare_rate <= settings.LEEWAY * lr
         began_too_high = bottom < pace.earliest
@@ -112,8 +125,16 @@ class Search(Saveable):
         return self._rate_at(bottom) / 10 ** (settings.MARGIN / math.sqrt(steps))
 
 
-def _soft_argmin(levels: list[float], tie: float, rise: float) -> float:
-    """Of rungs that tie the higher is better, as annealing takes its noise away."""
-    lowest, preference = min(levels), settings.PREFERENCE * rise
+def _noise(losses: list[float]) -> float:
+    """Their standard deviation about any trend. It errs upwards, as a false turn is dear."""
+    bends = np.abs(np.diff(losses, 2))
+    deviation = (
+        float(bends.mean()) / 1.95 * (1 + settings.FEW_LOSSES / len(bends)) if len(bends) else 0.0
+    )
+    return max(deviation, rounding(*losses[-3:]))
+
+
+def _soft_argmin(levels: list[float], tie: float, preference: float) -> float:
+    lowest = min(levels)
     weights = [math.exp((lowest - level) / tie + preference * i) for i, level in enumerate(levels)]
     return sum(i * weight for i, weight in enumerate(weights)) / sum(weights)

@@ -26,7 +26,7 @@ class Watch(DivergenceDetector):
 
     def align(self, block: int) -> None:
         """Moves the threshold's next update to the end of a block, where there is work anyway."""
-        if self._count and self._until_update > block and self._window // 2 % block == 0:
+        if self._count >= 4 * self._window and self._window // 2 % block == 0:
             delay = -self._until_update % block
             self._until_update, self._count = self._until_update + delay, self._count + delay
 
