@@ -18,8 +18,9 @@ def falling(steps):
 
 
 def chosen(pilot):
-    """The event that ended the search."""
-    return next(event for event in pilot.events if "to train at" in event.reason)
+    """The step at which the search ended, and the rate that it named."""
+    event = next(event for event in pilot.events if "to train at" in event.reason)
+    return types.SimpleNamespace(step=event.step, lr=float(event.reason.split()[-1]))
 
 
 class Trainer:

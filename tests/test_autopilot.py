@@ -1,4 +1,4 @@
-"""The search, the schedule and the interface."""
+"""The schedule and the interface."""
 
 import copy
 import logging
@@ -14,13 +14,6 @@ from tests.autopilot_runs import Classifier, Network, Regression, Trainer, chose
 from tests.cuda.plugin import activity
 
 SCHEDULE = ["drop", "drop", "drop", "stop"]
-
-
-@pytest.mark.parametrize("steps", [500, 5000, None])
-def test_any_starting_rate_leads_to_much_the_same_one(steps):
-    pilots = [Network(lr, steps=steps).finish().pilot for lr in np.logspace(-3, 4, 9)]
-    assert all(0.15 < chosen(pilot).lr < 2 for pilot in pilots)
-    assert all(chosen(pilot).step < (steps or 5000) / 5 for pilot in pilots)
 
 
 @pytest.mark.parametrize("lr", [1e-5, 0.01, 100.0])
@@ -56,16 +49,6 @@ def test_the_scale_offset_and_sign_of_the_loss_change_no_decision(scale, offset,
     events = other.finish(scale=scale, offset=offset).pilot.events
     assert [(e.kind, e.step) for e in events] == [(e.kind, e.step) for e in plain]
     assert [e.lr for e in events] == pytest.approx([e.lr for e in plain], rel=1e-3)
-
-
-@pytest.mark.parametrize("restarts", [1, 2, 3, 5])
-def test_restarts_limits_the_search(restarts):
-    pilot = Network(1e-6, steps=5000, restarts=restarts).finish().pilot
-    assert kinds(pilot) == ["rollback"] * restarts + ["drop", "stop"]
-
-
-def test_trials_that_all_tie_leave_the_given_rate():
-    assert chosen(Trainer(0.3, restarts=20).run([1.0] * 999).pilot).lr == 0.3
 
 
 def test_no_rate_is_below_min_lr():
@@ -109,13 +92,14 @@ def test_finish_cuts_a_search_short():
         network.state = network.state[0] + network.lr, 0
         network.pilot.step(network.loss())
     assert network.pilot.phase == "search"
-    assert 0.1 < network.pilot.finish(400).lr < 3
+    assert network.pilot.finish(400).kind == "rollback"
+    assert 0.1 < chosen(network.pilot).lr < 3
     assert network.finish().pilot.events[-1].step == 750
 
 
 def test_finish_leaves_no_weights_that_are_under_suspicion():
     assert Trainer().run(falling(300)).pilot.finish().kind == "stop"
-    for trainer in (Trainer().run([*falling(300), 9, 9]), Trainer(restarts=9).run([1, 5, 9])):
+    for trainer in (Trainer().run([*falling(300), 9, 9]), Trainer(restarts=9).run([1] * 9 + [9])):
         age = trainer.age
         assert (trainer.pilot.finish().kind, trainer.pilot.finish()) == ("stop", None)
         assert trainer.age < age - 2
@@ -139,15 +123,24 @@ def test_a_rate_set_from_outside_is_followed():
     trainer = Trainer(lr=0.0, patience=10, warmup=5)
     trainer.optimizer.lr = 4.0
     events = trainer.run([1.0] * 199).pilot.events
-    assert [event.lr for event in events] == pytest.approx([0.4, 0.04, 0.004, 0.004])
+    reached = [trainer.rates[event.step - 1] for event in events]
+    assert reached == pytest.approx([4, 0.4, 0.04, 0.004])
+
+
+@pytest.mark.parametrize("options", [{}, {"steps": 900}, {"restarts": 20, "steps": 900}])
+def test_each_event_has_the_rate_of_the_next_step(options):
+    trainer = Trainer(**options).run([1.0] * 200 + [math.nan] + [1.0] * 9000)
+    *events, _ = trainer.pilot.events
+    assert {event.kind for event in events} == {"rollback", "drop"}
+    assert [event.lr for event in events] == [trainer.rates[event.step] for event in events]
 
 
 def test_a_plateau_begins_a_long_descent_and_later_ones_short_descents():
     trainer = Trainer().run([1.0] * 9000)
-    assert [event.step for event in trainer.pilot.events] == [2016, 3520, 4480, 5440]
-    assert trainer.rates[2016 + 504] == pytest.approx(0.55, abs=0.01)
+    assert [event.step for event in trainer.pilot.events] == [2048, 3584, 4608, 5632]
+    assert trainer.rates[2048 + 504] == pytest.approx(0.55, abs=0.01)
     assert trainer.pilot.step(math.nan) is None
-    assert (kinds(trainer.pilot), trainer.age) == (SCHEDULE, 5440)
+    assert (kinds(trainer.pilot), trainer.age) == (SCHEDULE, 5632)
 
 
 def test_fine_tuning_from_the_optimum_does_no_harm():

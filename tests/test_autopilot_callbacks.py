@@ -41,8 +41,10 @@ def test_it_finds_a_rate_and_anneals_to_the_trainers_last_step(fit):
     assert run.loss < UNTRAINED / 10
     # The rate that was announced is the one that was used, whatever the framework's schedule says.
     chosen = [event for event in events if event.kind == "rollback"][-1]
-    assert rates[chosen.step :, 0].max() == pytest.approx(chosen.lr, rel=1e-6)
-    assert rates[-1, 0] < chosen.lr / 20
+    peak = float(chosen.reason.split()[-1])
+    assert rates[chosen.step :, 0].max() == pytest.approx(peak, rel=1e-2)
+    assert rates[chosen.step, 0] == pytest.approx(chosen.lr, rel=1e-6)
+    assert rates[-1, 0] < peak / 20
     np.testing.assert_allclose(rates[:, -1], rates[:, 0] / 3 ** (rates.shape[1] - 1))
 
 

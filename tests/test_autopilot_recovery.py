@@ -9,9 +9,10 @@ import pytest
 
 import fastslope as fs
 from fastslope._control.autopilot import recovery, settings
+from fastslope._control.autopilot.failures import Failures
 from fastslope._control.autopilot.progress import Progress
-from fastslope._control.autopilot.search import Search
-from tests.autopilot_runs import Classifier, Network, Regression, Trainer, chosen, falling, kinds
+from fastslope._control.autopilot.watch import Watch
+from tests.autopilot_runs import Classifier, Network, Regression, Trainer, falling, kinds
 from tests.losses import NOISES, marked
 
 SCHEDULE = ["drop", "drop", "drop", "stop"]
@@ -37,7 +38,7 @@ def test_nan_well_into_a_run_restores_a_whole_snapshot(poisoned):
     assert run.step(poisoned, poison=math.nan) is None  # its loss came before the damage
     assert run.step(poisoned + 1).kind == "rollback"
     assert run.fingerprint() == history[run.optimizer.steps - 1]
-    assert run.optimizer.steps > poisoned - 290
+    assert run.optimizer.steps > poisoned - 322
     assert run.optimizer.lr == 0.001
 
 
@@ -95,7 +96,7 @@ def test_trouble_at_any_step_of_a_young_run_loses_little(trouble):
     for healthy in range(490, 560, 3):
         trainer = Trainer().run(falling(healthy) + trouble)
         assert kinds(trainer.pilot) == ["rollback"]
-        assert healthy - 290 < trainer.age <= healthy
+        assert healthy - 322 < trainer.age <= healthy
 
 
 def test_under_validation_either_loss_can_cause_a_rollback():
@@ -150,6 +151,33 @@ def test_a_cut_that_did_not_end_the_nans_is_given_back():
     assert [event.lr for event in Trainer().run(losses).pilot.events] == [0.5] + [1.0] * 5
 
 
+def test_the_higher_level_of_earlier_weights_is_no_new_failure():
+    losses = [2.0] * 850 + [1.0] * 170
+    trainer = Trainer().run([*losses, math.nan])
+    assert kinds(trainer.run(losses[trainer.age :]).pilot) == ["rollback"]
+
+
+def test_a_cut_is_given_back_if_good_weights_are_just_as_bad():
+    trainer = Trainer().run(falling(500) + [9.0] * 30)
+    assert (kinds(trainer.pilot), min(trainer.rates), trainer.rates[-1]) == (["rollback"], 0.5, 1)
+
+
+def test_the_cut_after_a_lone_nan_does_not_last():
+    losses = falling(1000)
+    rates = Trainer().run([*losses[:500], math.nan, *losses[500:]]).rates
+    assert (rates[500], rates[501], rates[-1]) == (1, 0.5, 1)
+
+
+def test_a_rate_whose_every_update_overflows_is_lowered():
+    assert Trainer().run(falling(500) + [math.nan, 2.0] * 6).optimizer.lr <= 0.25
+
+
+@pytest.mark.parametrize("begin", range(4))
+def test_the_step_at_which_training_begins_raises_no_alarm(rng, begin):
+    trainer = Trainer(steps=500).run([math.nan] * begin + list(rng.normal(size=500)))
+    assert kinds(trainer.pilot) == ["rollback"] * begin + ["drop", "stop"]
+
+
 @pytest.mark.parametrize("restarts", [0, 20])
 def test_a_nan_that_the_optimizer_has_skipped_changes_nothing(restarts):
     run = Classifier(skip_nonfinite=True, steps=1000, restarts=restarts)
@@ -195,11 +223,6 @@ def test_a_bump_in_the_data_costs_one_halving_at_most(shape, height, length):
     assert min(trainer.rates) >= 0.5
 
 
-@pytest.mark.parametrize("lr", [0.001, 3.0, 300.0])
-def test_rates_that_all_kill_the_network_are_passed_by(lr):
-    assert chosen(Network(lr, steps=500, cliff=1e4, lethal=1, dead=2.8).finish().pilot).lr < 1
-
-
 def test_a_network_that_dies_after_the_search_is_brought_back():
     network = Network(0.1, steps=3000, lethal=0.3, endurance=600, dead=2.2).finish(noise=0.3)
     assert network.loss() < 1.3
@@ -215,39 +238,11 @@ def test_a_stop_with_nothing_learnt_says_so(rng):
     assert "nothing was learnt" in Trainer(steps=300).run(losses).pilot.events[-1].reason
 
 
-def test_a_fine_tune_keeps_climbing_until_a_rate_does_harm():
-    pilots = [Network(1e-3, fall=0.1, steps=5000).finish(seed).pilot for seed in range(9)]
-    assert min(chosen(pilot).lr for pilot in pilots) > 0.12
-
-
-def test_a_trial_that_is_thrown_is_given_up_at_once():
-    steps = [event.step for event in Network(0.5, steps=500, cliff=2).finish().pilot.events]
-    assert steps[:2] == [12, 15]
-
-
-def test_a_wild_trial_is_followed_by_a_lower_one():
-    assert Trainer(restarts=20).run([2.3] + [5.0, 1e4, 90.0] * 5).pilot.events[0].lr == 0.1
-
-
 def test_weights_that_the_very_last_update_spoils_are_not_left():
-    run = Regression(0.1, steps=300)
-    for t in range(300):
-        run.step(t, poison=math.nan if t == 299 else 1.0)
+    run = Regression(0.1, steps=1000)
+    for t in range(1000):
+        run.step(t, poison=math.nan if t == 999 else 1.0)
     assert run.pilot.done and run.excess() < 1.1
-
-
-def test_a_loss_with_no_batch_noise_gets_a_higher_rate():
-    def choice(noise):
-        x, rng = np.ones(1), np.random.default_rng(0)
-        optimizer = fs.SGD(x, lr=1e-3)
-        pilot = fs.Autopilot(optimizer, steps=2000)
-        while pilot.phase == "search":
-            loss = x[0] ** 2 / 2 + rng.normal(0, noise)
-            optimizer.step(x.copy())
-            pilot.step(loss)
-        return chosen(pilot).lr
-
-    assert 1.5 * choice(1e-3) < choice(0) < 2
 
 
 def never(*_):
@@ -262,13 +257,12 @@ RULES = {
         never,
         test_a_network_that_dies_after_the_search_is_brought_back,
     ),
-    "stall": (
-        Progress,
-        "has_stalled",
-        never,
-        test_a_network_that_dies_before_it_has_learnt_gets_another_try,
+    "changed data": (
+        settings,
+        "PROBATION",
+        -1,
+        test_a_cut_is_given_back_if_good_weights_are_just_as_bad,
     ),
-    "changed data": (settings, "PROBATION", -1, lambda: BUMP("sudden", 3.0, 1000)),
     "bump": (settings, "CLEAR", math.inf, lambda: BUMP("smooth", 0.1, 1000)),
     "bad batch": (settings, "BAD_IN_A_ROW", 0, test_a_cut_that_did_not_end_the_nans_is_given_back),
     "frequent snapshots": (
@@ -289,20 +283,19 @@ RULES = {
         0,
         test_a_rise_that_returns_after_each_rollback_ends_in_a_stop,
     ),
-    "preference": (
-        settings,
-        "PREFERENCE",
-        (0, 0),
-        test_a_fine_tune_keeps_climbing_until_a_rate_does_harm,
+    "earlier level": (
+        Watch,
+        "allow",
+        never,
+        test_the_higher_level_of_earlier_weights_is_no_new_failure,
     ),
-    "no batch noise": (
-        settings,
-        "EXACT_SPREAD",
-        -1,
-        test_a_loss_with_no_batch_noise_gets_a_higher_rate,
+    "give back": (settings, "RECENT", 10**6, test_the_cut_after_a_lone_nan_does_not_last),
+    "every other loss": (
+        Failures,
+        "add_nonfinite",
+        lambda *_: 1,
+        test_a_rate_whose_every_update_overflows_is_lowered,
     ),
-    "thrown": (settings, "THROWN", (1e9, 1e9), test_a_trial_that_is_thrown_is_given_up_at_once),
-    "harm": (Search, "_is_harmless", lambda *_: True, test_a_wild_trial_is_followed_by_a_lower_one),
 }
 
 

@@ -46,7 +46,10 @@ def test_a_resumed_run_is_bit_identical(tmp_path, resume):
     assert resumed.pilot.events == whole.pilot.events
     assert resumed.fingerprint() == whole.fingerprint()
     reasons = " ".join(event.reason for event in whole.pilot.events)
-    assert all(part in reasons for part in ("is nan", "a trial", "last good", "first weights"))
+    assert all(
+        part in reasons
+        for part in ("is nan", "to climb from", "to train at", "last good", "first weights")
+    )
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,7 @@ def window(run: Run) -> int:
     if run.on_loss and not run.options.patience:
         grown = min(run.trained * settings.WINDOW_SHARE, settings.LONGEST_WINDOW)
         patience = int(max(patience, grown) * (settings.WINDOW_AFTER_DROP if run.drops else 1))
-    return max(patience // run.progress.size, 3) if run.on_loss else patience
+    return max(-(-patience // run.progress.size), 3) if run.on_loss else patience
 
 
 def drop_on_plateau(run: Run, levels: list[float]) -> None:

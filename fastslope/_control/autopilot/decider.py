@@ -45,6 +45,8 @@ def _take_loss(run: Run, loss: float) -> None:
     elif run.phase == "search":
         opening.take(run, signed)
     else:
+        if not progress.count:
+            run.watch.allow(signed)  # good weights are back, and they may be from a higher level
         progress.take([signed])
         if run.watch.step(signed):
             cause = f"the loss has gone to {loss:.4g} and is not coming back"

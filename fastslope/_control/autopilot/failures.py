@@ -14,7 +14,7 @@ class Failures(Saveable):
         "last_step": value("_last_step", checks.integer),
         "cut": value("cut", checks.real, 1),
         "telling_level": value("telling_level", checks.number),
-        "nonfinite": value("nonfinite", checks.integer),
+        "nonfinite": value("nonfinite", checks.real, 0),
         "last_nonfinite": value("_last_nonfinite", checks.integer),
         "bad_batches": value("bad_batches", checks.integer),
     }
@@ -24,7 +24,8 @@ class Failures(Saveable):
         self._last_step = 0
         self.cut = 1.0  # what the last one divided the rate by, unless that has been given back
         self.telling_level = math.inf  # if good weights are above it now, the data has changed
-        self.nonfinite = self._last_nonfinite = 0  # losses close together, and the last's step
+        self.nonfinite = 0.0  # losses in a row
+        self._last_nonfinite = 0  # step
         self.bad_batches = 0
 
     @property
@@ -38,10 +39,10 @@ class Failures(Saveable):
         self._last_step, self.telling_level = step, math.inf
         return min(2.0**self.count, settings.LARGEST_CUT)
 
-    def add_nonfinite(self, step: int) -> int:
-        """Restored weights give one finite loss whatever the rate, so that one breaks no run."""
-        self.nonfinite = 1 + self.nonfinite * (step - self._last_nonfinite <= 2)
-        self._last_nonfinite = step
+    def add_nonfinite(self, step: int) -> float:
+        """Restored weights give one finite loss at any rate, so a NaN after one counts half."""
+        gap, self._last_nonfinite = max(step - self._last_nonfinite, 1), step
+        self.nonfinite = self.nonfinite + 1 / gap if self.nonfinite and gap <= 2 else 1.0
         return self.nonfinite
 
     def forgive(self) -> float:

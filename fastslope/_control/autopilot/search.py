@@ -87,30 +87,32 @@ class Search(Saveable):
         smoothed = [(a + b) / 2 for a, b in itertools.pairwise(levels)]
         lowest = min(smoothed)
         fall = max(median(self.first_losses) - lowest, 0.0)
-        # A rate that is too high brings noise of its own, so the last rungs have no say in that.
-        errors = self._errors[pace.fewest - 3 : -2] or self._errors[-1:]
-        error = (median(errors) if self.sweeping else errors[-1]) or math.ulp(0)
+        error = self._error()
         tie = math.hypot(settings.TIE_SHARE * fall, settings.TIE_ERRORS * error)
         has_fallen = fall > pace.fall * error
         has_risen = min(levels[-2:]) - lowest > pace.turn * tie
+        level, tie = lowest + tie, min(tie, settings.WIDEST_TIE * error)  # a gentle slope counts
+
         # Dead units, or a problem that is solved, leave the loss level however high the rate.
-        arrival = next(rung for rung, level in enumerate(smoothed) if level <= lowest + tie)
+        arrival = next(rung for rung, mean in enumerate(smoothed) if mean <= lowest + tie)
         has_settled = has_fallen and len(smoothed) - arrival > settings.SETTLED_RUNGS
-        has_turned = len(levels) >= pace.fewest and (has_risen or has_settled)
+        if has_settled and not has_risen:
+            smoothed = smoothed[: arrival + settings.VALLEY_RUNGS]
 
         # Where low rates have learnt nothing either, a tie is no reason to stay with them.
         preference = 0.0 if has_fallen else settings.PREFERENCE * pace.rise
-        valley = (
-            smoothed[: arrival + settings.VALLEY_RUNGS]
-            if has_settled and not has_risen
-            else smoothed
-        )
-        bottom = 0.5 + _soft_argmin(valley, min(tie, settings.WIDEST_TIE * error), preference)
-        lr = self._rate_under(bottom)
+        bottom = 0.5 + _soft_argmin(smoothed, tie, preference)
+        lr, began_too_high = self._rate_under(bottom), bottom < pace.earliest
+
         # A loss that has hardly moved can hide harm, so then only the rate vouches for weights.
         is_good = (has_fallen and levels[-1] <= lowest) or self.spare_rate <= settings.LEEWAY * lr
-        began_too_high = bottom < pace.earliest
-        return Verdict(lr, lowest + tie, has_turned, began_too_high, is_good and not began_too_high)
+        has_turned = len(levels) >= pace.fewest and (has_risen or has_settled)
+        return Verdict(lr, level, has_turned, began_too_high, is_good and not began_too_high)
+
+    def _error(self) -> float:
+        """A rate that is too high brings noise of its own, so the last rungs have no say."""
+        errors = self._errors[self._pace.fewest - 3 : -2] or self._errors[-1:]
+        return (median(errors) if self.sweeping else errors[-1]) or math.ulp(0)
 
     @property
     def _pace(self) -> settings.Pace:
@@ -127,11 +129,10 @@ class Search(Saveable):
 
 def _noise(losses: list[float]) -> float:
     """Their standard deviation about any trend. It errs upwards, as a false turn is dear."""
-    bends = np.abs(np.diff(losses, 2))
-    deviation = (
-        float(bends.mean()) / 1.95 * (1 + settings.FEW_LOSSES / len(bends)) if len(bends) else 0.0
-    )
-    return max(deviation, rounding(*losses[-3:]))
+    bends, least = np.abs(np.diff(losses, 2)), rounding(*losses[-3:])
+    if not len(bends):
+        return least
+    return max(float(bends.mean()) / 1.95 * (1 + settings.FEW_LOSSES / len(bends)), least)
 
 
 def _soft_argmin(levels: list[float], tie: float, preference: float) -> float:

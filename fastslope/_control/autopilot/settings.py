@@ -63,7 +63,7 @@ LARGEST_CUT = 10.0
 CALM_STEPS = 256  # after which a failure is a first one again
 PROBATION = 5  # losses that show whether a rollback has helped
 SUDDEN_AFTER = 8  # calm losses after which a NaN may be a bad batch's doing
-BAD_IN_A_ROW = 3  # NaNs close together that bad batches can explain; twice that if skipped
+BAD_IN_A_ROW = 2  # NaNs that bad batches can explain; twice as many if they are skipped
 BAD_BATCH_COST = 1 / 16  # the steps between snapshots, over those between bad batches
 
 

@@ -35,6 +35,10 @@ class Watch(DivergenceDetector):
         self.reset()
         self._highest = start
 
+    def allow(self, loss: float) -> None:
+        if loss > self._threshold:
+            self.begin(self._highest)
+
     def forget_rise(self) -> None:
         """Keeps the threshold, as the run has been put back to before the rise."""
         self._rise, self._lasting = [], False
