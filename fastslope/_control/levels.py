@@ -35,8 +35,12 @@ def trimmed_mean(values: Iterable[float]) -> float:
 
 def scatter(values: Sequence[float]) -> float:
     """About the standard deviation of the noise, whatever the trend, and at least the rounding."""
-    bends = [abs(a - 2 * b + c) for a, b, c in zip(values, values[1:], values[2:], strict=False)]
-    return max(median(bends or [0.0]) / 1.65, rounding(*values[-3:]))
+    return max(median(bends(values) or [0.0]) / 1.65, rounding(*values[-3:]))
+
+
+def bends(values: Sequence[float]) -> list[float]:
+    """The sizes of the second differences, which a line does not have."""
+    return [abs(a - 2 * b + c) for a, b, c in zip(values, values[1:], values[2:], strict=False)]
 
 
 def rounding(*values: float) -> float:

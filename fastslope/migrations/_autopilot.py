@@ -51,7 +51,7 @@ def from_format_2(old: Mapping[str, Any]) -> dict[str, Any]:
         **dict.fromkeys(("estimate", "first_rate", "spare_rate"), 10 * lr),
         **dict.fromkeys(("losses", "earlier"), np.empty(0)),
         **{"sweeping": True, "length": 1, "levels": blown_up},
-        **{"first_losses": np.zeros(1), "errors": np.zeros(8)},
+        **{"first_losses": np.zeros(1), "errors": np.ones(8)},
     }
     run["failures"] = {**run["failures"], "last_nonfinite": run["steps"]}
     if run["phase"] == "search":

@@ -41,4 +41,7 @@ _FROM_FORMAT_1: dict[str, Step] = {
     "Optimizer": _optimizers.optimizer,
     **dict.fromkeys(("EMA", "Polyak", "SWA"), _optimizers.average),
 }
-FROM_FORMAT = {1: _FROM_FORMAT_1, 2: {"Autopilot": _autopilot.from_format_2}}
+FROM_FORMAT: dict[int, dict[str, Step]] = {
+    1: _FROM_FORMAT_1,
+    2: {"Autopilot": _autopilot.from_format_2},
+}

@@ -6,12 +6,11 @@ that and takes its time, so it is also the run's warm-up. Both are judged alike.
 
 import itertools
 import math
+import sys
 from typing import ClassVar, NamedTuple
 
-import numpy as np
-
 from fastslope._control.autopilot import settings
-from fastslope._control.levels import floats, median, rounding, trimmed_mean
+from fastslope._control.levels import bends, floats, median, rounding, trimmed_mean
 from fastslope._core import checks
 from fastslope._core.state import Saveable, value
 
@@ -87,11 +86,12 @@ class Search(Saveable):
         smoothed = [(a + b) / 2 for a, b in itertools.pairwise(levels)]
         lowest = min(smoothed)
         fall = max(median(self.first_losses) - lowest, 0.0)
-        error = self._error()
-        tie = math.hypot(settings.TIE_SHARE * fall, settings.TIE_ERRORS * error)
-        has_fallen = fall > pace.fall * error
-        has_risen = min(levels[-2:]) - lowest > pace.turn * tie
-        level, tie = lowest + tie, min(tie, settings.WIDEST_TIE * error)  # a gentle slope counts
+        # A rate that is too high brings noise of its own, so the last rungs have no say in that.
+        errors = self._errors[pace.fewest - 3 : -2] or self._errors[-1:]
+        error = median(errors) if self.sweeping else errors[-1]
+        has_fallen, level = fall > pace.fall * error, lowest + _tie(fall, error)
+        has_risen = min(levels[-2:]) - lowest > pace.turn * _tie(fall, error)
+        tie = min(_tie(fall, errors[-1]), settings.WIDEST_TIE * errors[-1])  # a gentle slope counts
 
         # Dead units, or a problem that is solved, leave the loss level however high the rate.
         arrival = next(rung for rung, mean in enumerate(smoothed) if mean <= lowest + tie)
@@ -109,11 +109,6 @@ class Search(Saveable):
         has_turned = len(levels) >= pace.fewest and (has_risen or has_settled)
         return Verdict(lr, level, has_turned, began_too_high, is_good and not began_too_high)
 
-    def _error(self) -> float:
-        """A rate that is too high brings noise of its own, so the last rungs have no say."""
-        errors = self._errors[self._pace.fewest - 3 : -2] or self._errors[-1:]
-        return (median(errors) if self.sweeping else errors[-1]) or math.ulp(0)
-
     @property
     def _pace(self) -> settings.Pace:
         return settings.SWEEP if self.sweeping else settings.CLIMB
@@ -129,10 +124,14 @@ class Search(Saveable):
 
 def _noise(losses: list[float]) -> float:
     """Their standard deviation about any trend. It errs upwards, as a false turn is dear."""
-    bends, least = np.abs(np.diff(losses, 2)), rounding(*losses[-3:])
-    if not len(bends):
-        return least
-    return max(float(bends.mean()) / 1.95 * (1 + settings.FEW_LOSSES / len(bends)), least)
+    sizes = bends(losses) or [0.0]
+    deviation = sum(sizes) / len(sizes) / 1.95 * (1 + settings.FEW_LOSSES / len(sizes))
+    return max(deviation, rounding(*losses[-3:]), sys.float_info.min)
+
+
+def _tie(fall: float, error: float) -> float:
+    """The difference between levels that does not yet count."""
+    return math.hypot(settings.TIE_SHARE * fall, settings.TIE_ERRORS * error)
 
 
 def _soft_argmin(levels: list[float], tie: float, preference: float) -> float:
