@@ -228,8 +228,9 @@ def test_a_network_that_dies_after_the_search_is_brought_back():
     assert network.loss() < 1.3
 
 
-def test_a_network_that_dies_before_it_has_learnt_gets_another_try():
-    network = Network(0.1, steps=500, lethal=0.2, endurance=12, dead=2.2).finish()
+@pytest.mark.parametrize("lr", np.logspace(-3, 1, 9))
+def test_a_network_that_dies_quietly_in_the_climb_is_brought_back(lr):
+    network = Network(lr, steps=500, lethal=0.2, endurance=12, dead=2.5).finish()
     assert network.loss() < 2.0
 
 

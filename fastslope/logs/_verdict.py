@@ -197,18 +197,19 @@ def _never_moved(losses: np.ndarray) -> bool:
     """Whether no stretch of a run, least of all its first, stands out from its latter half."""
     half = len(losses) // 2
     calm = _without_spikes(losses, losses[half:])
-    level, memory = calm[half:].mean(), np.fmax(smoothing.memory(calm[half:]), 1)
+    level, noise, jitter = calm[half:].mean(), calm[half:].std(), np.diff(calm[half:]).std()
     least = _SAME_LEVEL * abs(level)
+    # Smoothing blurs the first steps, and with them any fall that was over by then.
+    if jitter < noise > least / 5:
+        return False
     whole = _fit(calm, np.linspace(0, 1, len(calm)))
     if abs(whole.slope) > max(VERY_SURE * whole.stderr, least):
         return False
     for size in np.unique(np.geomspace(1, max(len(calm) // 20, 1), 8).astype(int)):
         means = calm[: len(calm) // size * size].reshape(-1, size).mean(axis=1)
         scatter = means[len(means) // 2 :].std(ddof=1)
-        # A running mean starts from one raw value, which is noisier than the mean becomes.
-        raw = min(4 * scatter * math.sqrt(memory) * min(memory / size, 1), abs(level) / 4)
-        if abs(losses[:size].mean() - level) > max(4 * scatter, raw, least):
+        if abs(losses[:size].mean() - level) > max(4 * scatter, least):
             return False
     # A fall that was undone would otherwise pass for slow noise.
-    dip = min(6 * scatter, max(abs(level) / 10, 6 * np.diff(calm[half:]).std()))
+    dip = min(6 * scatter, max(abs(level) / 10, 6 * jitter))
     return bool(min(level, means[0]) - means.min() <= max(dip, least))
