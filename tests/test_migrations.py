@@ -10,6 +10,7 @@ import pytest
 
 import fastslope as fs
 from fastslope import migrations
+from tests.autopilot_runs import Regression
 from tests.saved import callbacks, freeze
 from tests.saved.compare import assert_close
 
@@ -137,6 +138,17 @@ def test_frozen_results_open(frozen):
         assert (report.verdict, report.events[0].kind) == ("flat", "drop")
         assert_close(report.log.losses, new[2].log.losses)
         assert report.as_dict()["verdict"] in str(report).lower()
+
+
+def test_a_search_saved_in_format_2_starts_over_and_keeps_to_its_budget():
+    """The file is the first 100 steps of this run under 0.2.0, which was then in its sixth trial."""
+    run = Regression(30.0, steps=2000)
+    fs.load(FIXTURES / "searching2.state", optimizer=run.optimizer, pilot=run.pilot)
+    assert (run.pilot.phase, len(run.pilot.events)) == ("search", 5)
+    assert run.step(100).kind == "rollback"
+    assert not run.weights.any()
+    assert run.finish().pilot.events[-1].step == 2000
+    assert run.excess() < 1.01
 
 
 def test_a_pickle_from_a_later_release_is_refused():
