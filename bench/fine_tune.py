@@ -27,7 +27,8 @@ class TimedCallback(AutopilotCallback):
 def run(name, lr, options):
     callbacks = [] if name == "schedule" else [TimedCallback()]
     with tempfile.TemporaryDirectory() as folder:
-        trainer = EXAMPLE["build"](folder, lr, callbacks, options.steps, options.seed)
+        setting = options.steps, options.seed, options.model
+        trainer = EXAMPLE["build"](folder, lr, callbacks, *setting)
         trainer.remove_callback(transformers.PrinterCallback)
         if name.endswith("NaN"):
             EXAMPLE["spoil_batch"](trainer, options.steps * 3 // 5)
@@ -47,6 +48,7 @@ if __name__ == "__main__":
     parser.add_argument("--grid", type=float, nargs="*", default=[2e-4, 3e-4, 5e-4, 1e-3])
     parser.add_argument("--starts", type=float, nargs="*", default=[1e-6, 1e-4, 1e-2])
     parser.add_argument("--spoilt", type=float, nargs="*", default=[1e-2], help="with a NaN batch")
+    parser.add_argument("--model", default=EXAMPLE["MODEL"])
     parser.add_argument("--steps", type=int, default=500)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--events", action="store_true")

@@ -40,12 +40,12 @@ def accuracy(prediction):
     return {"accuracy": (prediction.predictions.argmax(-1) == prediction.label_ids).mean()}
 
 
-def build(folder, lr, callbacks, steps=500, seed=0):
+def build(folder, lr, callbacks, steps=500, seed=0, name=MODEL):
     """A Trainer which, without callbacks, warms up and decays linearly."""
     transformers.set_seed(seed)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(
-        MODEL, num_labels=len(PACKAGES), num_hidden_layers=2
+        name, num_labels=len(PACKAGES), num_hidden_layers=2
     )
     model.get_input_embeddings().requires_grad_(False)
     arguments = transformers.TrainingArguments(
