@@ -141,7 +141,7 @@ def test_frozen_results_open(frozen):
 
 
 def test_a_search_saved_in_format_2_starts_over_and_keeps_to_its_budget():
-    """The file is the first 100 steps of this run under 0.2.0, which was then in its sixth trial."""
+    """The file is the first 100 steps of this run under 0.2.0, which end in its sixth trial."""
     run = Regression(30.0, steps=2000)
     fs.load(FIXTURES / "searching2.state", optimizer=run.optimizer, pilot=run.pilot)
     assert (run.pilot.phase, len(run.pilot.events)) == ("search", 5)

@@ -1,7 +1,7 @@
 """Trains a NumPy network on scikit-learn's digits, from any rate.
 
-Autopilot finds a rate by short trials, trains, and anneals to the end of the budget. With
-`--steps 0` it has no budget, and stops when the loss has levelled off.
+Autopilot finds a rate by raising it until the loss turns, trains, and anneals to the end of the
+budget. With `--steps 0` it has no budget, and stops when the loss has levelled off.
 """
 
 import argparse
@@ -28,7 +28,7 @@ optimizer = fs.SGD(model.weights, lr=arguments.lr, momentum=0.9, weight_decay=5e
 pilot = fs.Autopilot(optimizer, steps=arguments.steps or None)
 losses, rates = [], []
 print("compiling the kernels, if this is the first run", flush=True)
-with np.errstate(all="ignore"):  # a trial may overflow
+with np.errstate(all="ignore"):  # the search may overflow
     while not pilot.done:
         noise = PIXEL_NOISE * rng.standard_normal((BATCH, 64), np.float32)
         loss, grads = model.loss_and_grads(rng.choice(model.train, BATCH), noise)
