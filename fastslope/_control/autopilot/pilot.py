@@ -16,8 +16,8 @@ from fastslope._control.events import Event
 from fastslope._control.rates import Rates
 from fastslope._core import checks, interop
 from fastslope._core.atomic import uninterrupted
+from fastslope._core.checks import HOST_SCALARS
 from fastslope._core.distributed import AllReduce, Ranks
-from fastslope._core.inputs import HOST_SCALARS
 from fastslope._core.state import Commit, State, Stateful, part, together
 
 
