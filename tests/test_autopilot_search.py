@@ -79,6 +79,13 @@ def test_a_loss_with_no_noise_is_followed_down_a_gentle_slope():
     assert chosen(searched(gentle, noise=0).pilot).lr > 0.35
 
 
+def test_wild_losses_at_the_end_of_a_sweep_do_not_blur_its_bottom():
+    flat = np.random.default_rng(0).normal(40, 2, 20)
+    trainer = Trainer(restarts=20).run([*flat, 30, 22, 16, 18, 340, 20, 17, 25, 900, 900])
+    bottom = trainer.rates[22]
+    assert bottom / 300 < trainer.pilot.events[0].lr < bottom / 10
+
+
 def test_a_loss_that_levels_off_gets_the_rate_at_which_it_did():
     assert 0.3 < chosen(searched({-2: 3, 0: 2}, 30.0).pilot).lr < 1.5
 
@@ -135,6 +142,11 @@ RULES = {
     "few losses": ("FEW_LOSSES", 0, lambda: test_noise_seldom_ends_a_sweep("binomial")),
     "tie": ("TIE_SHARE", 0, test_a_small_bump_in_a_smooth_fall_is_no_turn),
     "widest tie": ("WIDEST_TIE", 1e99, test_a_loss_with_no_noise_is_followed_down_a_gentle_slope),
+    "widest share": (
+        "WIDEST_SHARE",
+        1e99,
+        test_wild_losses_at_the_end_of_a_sweep_do_not_blur_its_bottom,
+    ),
     "settled": ("SETTLED_RUNGS", 99, test_a_loss_that_levels_off_gets_the_rate_at_which_it_did),
     "valley": ("VALLEY_RUNGS", 99, test_a_loss_that_levels_off_gets_the_rate_at_which_it_did),
     "preference": (

@@ -92,6 +92,8 @@ class Search(Saveable):
         has_fallen, level = fall > pace.fall * error, lowest + _tie(fall, error)
         has_risen = min(levels[-2:]) - lowest > pace.turn * _tie(fall, error)
         tie = min(_tie(fall, errors[-1]), settings.WIDEST_TIE * errors[-1])  # a gentle slope counts
+        if has_fallen:  # or the many rungs before the fall would tie with the few after it
+            tie = min(tie, settings.WIDEST_SHARE * fall)
 
         # Dead units, or a problem that is solved, leave the loss level however high the rate.
         arrival = next(rung for rung, mean in enumerate(smoothed) if mean <= lowest + tie)
