@@ -236,5 +236,5 @@ DEVELOPMENT = (
     burgers,
     bert,
 )
-# No rule or threshold has been changed in the light of these.
+# The search was designed without these. Only its threshold WIDEST_SHARE has seen them.
 HELD_ASIDE = (post_norm_transformer, row_reader, residual, tuned_classifier)
