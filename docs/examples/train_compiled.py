@@ -8,7 +8,7 @@ import numpy as np
 import fastslope as fs
 
 
-@numba.njit(cache=True)
+@numba.njit
 def loss_and_grad(weights, features, label, grad):
     margin = 0.0
     for i in range(len(weights)):
@@ -30,7 +30,7 @@ def train(weights, features, labels, optimizer, scheduler, recent):
     return step
 
 
-train_compiled = numba.njit(cache=True)(train)
+train_compiled = numba.njit(train)
 
 
 def problem():
