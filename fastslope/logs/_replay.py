@@ -63,7 +63,7 @@ def _until_plateau(losses: np.ndarray, policy: Policy) -> int | None:
 
 @np.errstate(all="ignore")
 def _stalled(windows: np.ndarray, policy: Policy) -> np.ndarray:
-    trend = fit(np.ascontiguousarray(windows), axis=1)  # which spares compiling a gather
+    trend = fit(windows, axis=1)
     # A line with the same slope and error, which are all that the default policy reads.
     norm = trend.stderr * np.sqrt(trend.n - 2)
     line = EMPTY._replace(n=trend.n, slope=trend.slope, spread=1.0, norm=norm)

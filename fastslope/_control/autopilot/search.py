@@ -89,8 +89,8 @@ class Search(Saveable):
         # A rate that is too high brings noise of its own, so the last rungs have no say in that.
         errors = self._errors[pace.fewest - 3 : -2] or self._errors[-1:]
         error = median(errors) if self.sweeping else errors[-1]
-        has_fallen, level = fall > pace.fall * error, lowest + _tie(fall, error)
-        has_risen = min(levels[-2:]) - lowest > pace.turn * _tie(fall, error)
+        has_fallen, tolerance = fall > pace.fall * error, _tie(fall, error)
+        has_risen = min(levels[-2:]) - lowest > pace.turn * tolerance
         tie = min(_tie(fall, errors[-1]), settings.WIDEST_TIE * errors[-1])  # a gentle slope counts
         if has_fallen:  # or the many rungs before the fall would tie with the few after it
             tie = min(tie, settings.WIDEST_SHARE * fall)
@@ -109,7 +109,8 @@ class Search(Saveable):
         # A loss that has hardly moved can hide harm, so then only the rate vouches for weights.
         is_good = (has_fallen and levels[-1] <= lowest) or self.spare_rate <= settings.LEEWAY * lr
         has_turned = len(levels) >= pace.fewest and (has_risen or has_settled)
-        return Verdict(lr, level, has_turned, began_too_high, is_good and not began_too_high)
+        proves_spare = is_good and not began_too_high
+        return Verdict(lr, lowest + tolerance, has_turned, began_too_high, proves_spare)
 
     @property
     def _pace(self) -> settings.Pace:

@@ -67,7 +67,10 @@ def _rows(series: np.ndarray, task: Task, chunks: int, first: int, last: int) ->
     buffer = np.empty((height, size), series.dtype)
     for row in range(first, last, height):
         tile = buffer[: last - row]
-        _gather(series[row : row + len(tile)], tile)
+        if series.strides[1] == series.itemsize:  # plain copies, with no kernel to compile
+            tile[...] = series[row : row + len(tile)]
+        else:
+            _gather(series[row : row + len(tile)], tile)
         task(tile, row, 0, chunks)
 
 
