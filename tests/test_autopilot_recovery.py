@@ -234,6 +234,12 @@ def test_a_network_that_dies_quietly_in_the_climb_is_brought_back(lr):
     assert network.loss() < 2.0
 
 
+@pytest.mark.xfail(strict=True, reason="the search cannot see a death that hardly moves the loss")
+def test_a_network_that_dies_at_the_level_it_had_reached_is_brought_back():
+    network = Network(0.1, steps=500, lethal=0.2, endurance=12, dead=2.2).finish()
+    assert network.loss() < 2.0
+
+
 def test_a_stop_with_nothing_learnt_says_so(rng):
     losses = np.append(1.81, rng.normal(1.95, 0.05, 299))
     assert "nothing was learnt" in Trainer(steps=300).run(losses).pilot.events[-1].reason

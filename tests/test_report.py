@@ -53,6 +53,7 @@ def test_noise_seldom_reads_as_a_trend_however_smoothed(weight, size, fall, rng)
     runs = [curve + from_first(rng.normal(0, 0.1, size), weight) for _ in range(300)]
     verdicts = Counter(report(losses).verdict for losses in runs)
     assert verdicts["flat"] + verdicts["never learned"] * (not fall and weight < 0.9) >= 285
+    assert fall or weight or verdicts["never learned"] >= 270
 
 
 @pytest.mark.parametrize("epochs", [20, 25, 40, 60])
