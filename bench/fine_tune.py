@@ -8,6 +8,7 @@ from pathlib import Path
 
 import transformers
 
+from fastslope._control.autopilot.settings import PilotOptions
 from fastslope.transformers import AutopilotCallback
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "docs" / "examples" / "fine_tune.py"))
@@ -25,7 +26,7 @@ class TimedCallback(AutopilotCallback):
 
 
 def run(name, lr, options):
-    callbacks = [] if name == "schedule" else [TimedCallback()]
+    callbacks = [] if name == "schedule" else [TimedCallback(restarts=options.restarts)]
     with tempfile.TemporaryDirectory() as folder:
         setting = options.steps, options.seed, options.model
         trainer = EXAMPLE["build"](folder, lr, callbacks, *setting)
@@ -47,8 +48,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--grid", type=float, nargs="*", default=[2e-4, 3e-4, 5e-4, 1e-3])
     parser.add_argument("--starts", type=float, nargs="*", default=[1e-6, 1e-4, 1e-2])
-    parser.add_argument("--spoilt", type=float, nargs="*", default=[1e-2], help="with a NaN batch")
+    parser.add_argument("--spoilt", type=float, nargs="*", default=[1e-4], help="with a NaN batch")
     parser.add_argument("--model", default=EXAMPLE["MODEL"])
+    parser.add_argument("--restarts", type=int, default=PilotOptions.restarts)
     parser.add_argument("--steps", type=int, default=500)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--events", action="store_true")

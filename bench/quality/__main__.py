@@ -111,6 +111,7 @@ def report(title, suite, runs):
     groups = {
         "Autopilot": ours,
         "held aside": [run for run in ours if run.problem in HELD_ASIDE],
+        "without burgers": [run for run in ours if run.problem != "burgers"],
         "with AdamW": [run for run in ours if run.optimizer == "AdamW"],
         "from the tuned rate or above": [run for run in ours if run.start >= 1],
         **{peer: [run for run in runs if run.method == peer] for peer in suite.peers},
